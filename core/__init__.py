@@ -1,0 +1,1 @@
+"""The engine core: the busy loop, the scheduler and the KV block manager."""

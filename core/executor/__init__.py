@@ -1,0 +1,1 @@
+"""Executors: how the core reaches its workers."""

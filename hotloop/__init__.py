@@ -1,0 +1,1 @@
+"""Hotloop: a fast, readable LLM inference engine."""

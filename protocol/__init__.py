@@ -1,0 +1,1 @@
+"""Everything that crosses a process boundary. Nothing here imports torch."""

@@ -1,0 +1,134 @@
+"""The arguments that start an engine, as the user gave them."""
+
+import dataclasses
+import difflib
+import functools
+import os
+import typing
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+
+from hotloop.protocol.errors import ConfigError, UnknownArgumentError
+
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
+DType = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "tempered_logprobs"]
+SchedulingPolicy = Literal["fcfs", "priority"]
+LoadFormat = Literal["auto", "safetensors", "dummy"]
+
+
+class ProfilerConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What `start_profile` records: a torch trace in a folder, or a range for Nsight."""
+
+    profiler: Literal["torch", "cuda"] = "torch"
+    torch_profiler_dir: str = "."
+
+
+def _arg(default: Any, text: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": text})
+
+
+@dataclasses.dataclass
+class EngineArgs:
+    """Engine arguments. Each is also a command-line flag, with dashes for underscores."""
+
+    model: str = dataclasses.field(metadata={"help": "A Hugging Face Hub name or a folder."})
+    _: dataclasses.KW_ONLY
+    tokenizer: str | None = _arg(None, "Where to find the tokenizer, if not with the model.")
+    revision: str | None = _arg(None, "The Hub branch, tag or commit of the model.")
+    dtype: DType = _arg("auto", "auto: the checkpoint's 16-bit type on a GPU, float32 on a CPU.")
+    device: str = _arg("auto", "auto, cpu, cuda or cuda:N.")
+    seed: Annotated[int, msgspec.Meta(ge=0)] | None = _arg(
+        None, "Seeds the requests that bring no seed. By default each run draws fresh entropy."
+    )
+    max_model_len: Annotated[int, msgspec.Meta(ge=-1, le=2**30)] | None = _arg(
+        None, "The context in tokens. By default, and with -1, the longest that memory allows."
+    )
+    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = _arg(
+        None, "The share of device memory that the engine may take (0.92 on a GPU)."
+    )
+    kv_cache_memory_bytes: Positive | None = _arg(None, "The size of the KV cache, given directly.")
+    num_gpu_blocks_override: Positive | None = _arg(None, "The size of the KV cache, in blocks.")
+    block_size: Literal[1, 2, 4, 8, 16, 32, 64, 128, 256] | None = _arg(
+        None, "Tokens in a KV block (64 on a GPU, 16 on a CPU)."
+    )
+    kv_cache_dtype: Literal["auto"] = _arg("auto", "The KV cache's type; auto is the model's.")
+    max_num_seqs: Positive | None = _arg(None, "The most requests that run at once.")
+    max_num_batched_tokens: Positive | None = _arg(None, "The most tokens that one step computes.")
+    enable_prefix_caching: bool = _arg(True, "Reuse the KV blocks of prefixes seen before.")
+    async_scheduling: bool = _arg(True, "Launch each step before reading the last one's tokens.")
+    scheduling_policy: SchedulingPolicy = _arg("fcfs", "With priority, lower values go first.")
+    stream_interval: Positive = _arg(1, "Stream an output every this many tokens.")
+    enforce_eager: bool = _arg(False, "Do not use CUDA graphs.")
+    cudagraph_capture_sizes: list[Positive] | None = _arg(
+        None, "The batch sizes, in tokens, to capture CUDA graphs for."
+    )
+    quantization: None = _arg(None, "Weight quantization.")
+    load_format: LoadFormat = _arg("auto", "dummy draws random weights and reads none.")
+    skip_tokenizer_init: bool = _arg(False, "Load no tokenizer: token ids in, token ids out.")
+    trust_remote_code: bool = _arg(False, "Allow a tokenizer that ships its own Python code.")
+    hf_overrides: dict[str, Any] | None = _arg(None, "Values that replace those in config.json.")
+    chat_template: str | None = _arg(None, "A Jinja chat template, or the file that holds one.")
+    logprobs_mode: LogprobsMode = _arg("raw_logprobs", "Which distribution logprobs describe.")
+    max_logprobs: Annotated[int, msgspec.Meta(ge=-1)] = _arg(
+        20, "The most logprobs that a request may ask for at each position; -1 for no limit."
+    )
+    batch_invariant: bool = _arg(False, "Make results independent of the batch.")
+    tensor_parallel_size: Literal[1] = _arg(1, "The number of GPUs that share the model.")
+    profiler_config: ProfilerConfig | None = _arg(None, "What start_profile records.")
+    disable_log_stats: bool = _arg(True, "Do not log a line of statistics every ten seconds.")
+    multiprocess: bool = _arg(True, "Run the engine core in a process of its own.")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in kwargs.keys() - known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise UnknownArgumentError(
+                f"unknown engine argument {name!r}; the nearest name is {nearest!r}"
+            )
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, kind in argument_types().items():
+            value = getattr(self, name)
+            try:
+                plain = msgspec.to_builtins(value, enc_hook=_to_builtin)
+                setattr(self, name, msgspec.convert(plain, kind))
+            except (msgspec.ValidationError, TypeError) as error:
+                problem = f"choose from {choices}" if (choices := choices_of(kind)) else error
+                raise ConfigError(f"{name}={value!r} is not supported: {problem}") from None
+        if self.max_model_len in (0, 1):
+            raise ConfigError(f"max_model_len={self.max_model_len} must be at least 2, or -1")
+        if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
+            raise ConfigError("give kv_cache_memory_bytes or num_gpu_blocks_override, not both")
+        if self.enforce_eager and self.cudagraph_capture_sizes:
+            raise ConfigError("cudagraph_capture_sizes cannot be honoured with enforce_eager=True")
+        if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):
+            raise ConfigError("tokenizer and chat_template need skip_tokenizer_init=False")
+
+
+@functools.cache
+def argument_types() -> dict[str, Any]:
+    hints = typing.get_type_hints(EngineArgs, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(EngineArgs)}
+
+
+def choices_of(kind: Any) -> list[Any]:
+    """The values that an argument of this type takes, if they can be listed."""
+    if typing.get_origin(kind) is Literal:
+        return list(typing.get_args(kind))
+    if typing.get_origin(kind) is typing.Union:
+        return choices_of(typing.get_args(kind)[0])
+    return []
+
+
+def _to_builtin(value: Any) -> Any:
+    """Accept paths, numpy numbers, and torch's dtypes and devices without importing torch."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value).__module__ == "torch":
+        return str(value).removeprefix("torch.")
+    if type(value).__module__ == "numpy":
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be sent to the engine")

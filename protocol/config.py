@@ -1,0 +1,89 @@
+"""The engine's settings once every default is resolved. The core builds them, once."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from hotloop.protocol.args import LoadFormat, LogprobsMode, ProfilerConfig, SchedulingPolicy
+
+DTypeName = Literal["bfloat16", "float16", "float32"]
+
+
+class DeviceInfo(msgspec.Struct, frozen=True):
+    kind: Literal["cpu", "cuda"]
+    name: str
+    total_bytes: int
+    index: int = 0
+
+
+class ModelInfo(msgspec.Struct, frozen=True):
+    """What a checkpoint says about itself."""
+
+    name: str
+    folder: str
+    hf_config: dict[str, Any]
+    """config.json, with `hf_overrides` applied."""
+    vocab_size: int
+    """Rows of the embedding. The tokenizer may know fewer."""
+    num_layers: int
+    max_positions: int
+    """The longest context that the position encoding covers."""
+    sliding_window: int | None = None
+    dtype: str | None = None
+    """The type that the weights were saved in."""
+    eos_token_ids: tuple[int, ...] = ()
+    sampling_defaults: dict[str, Any] = {}
+    """generation_config.json as `SamplingParams` arguments."""
+
+
+class KVGroup(msgspec.Struct, frozen=True):
+    """Layers that share a block table. All groups draw their blocks from one pool."""
+
+    kind: Literal["full"]
+    layers: tuple[int, ...]
+    block_size: int
+
+
+class MemoryReport(msgspec.Struct, frozen=True):
+    """What a worker measured with the model loaded and no KV cache yet, in bytes."""
+
+    weights: int
+    working: int
+    """Request state, the largest step's activations, graphs and the device's own context."""
+    available: int
+    """What the KV cache could take right now, given other processes and `working`."""
+    block: int
+    """One block of the KV pool."""
+
+
+class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The resolved settings, passed explicitly and returned to clients in the handshake."""
+
+    model: ModelInfo
+    device: DeviceInfo
+    dtype: DTypeName
+    kv_groups: tuple[KVGroup, ...]
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_blocks: int = 0
+    """0 until memory has been measured."""
+    memory: MemoryReport | None = None
+    load_format: LoadFormat = "auto"
+    kv_cache_dtype: str = "auto"
+    quantization: str | None = None
+    batch_invariant: bool = False
+    enable_prefix_caching: bool = True
+    async_scheduling: bool = True
+    scheduling_policy: SchedulingPolicy = "fcfs"
+    graph_sizes: tuple[int, ...] = ()
+    """Ascending token counts that replay from CUDA graphs; empty to run eagerly."""
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    max_logprobs: int = 20
+    """Never more than the vocabulary, and never -1."""
+    profiler: ProfilerConfig | None = None
+    log_stats: bool = False
+
+    @property
+    def block_size(self) -> int:
+        return self.kv_groups[0].block_size

@@ -1,0 +1,75 @@
+"""What the scheduler tells a worker to do in one step, and what comes back."""
+
+import msgspec
+import numpy as np
+
+from hotloop.protocol.messages import TokenLogprobs
+from hotloop.protocol.params import TokenParams
+
+NO_TOKEN = -1
+"""Sampled in place of a token when every logit is masked out or not a number."""
+
+
+class Join(msgspec.Struct):
+    """A request takes over a row of the device's state, at admission or after preemption."""
+
+    row: int
+    tokens: np.ndarray
+    """int32: the prompt, then anything generated before."""
+    prompt_len: int
+    computed: int
+    """Leading tokens whose KV is already in the row's blocks."""
+    params: TokenParams
+    stop_ids: list[int]
+    """Every id that would end the request. They are masked until `min_tokens`."""
+    bad_word_ids: list[list[int]]
+
+
+class BlockWrite(msgspec.Struct, array_like=True):
+    """Set `table[group, row, start : start + len(blocks)] = blocks`."""
+
+    group: int
+    row: int
+    start: int
+    blocks: list[int]
+
+
+class PromptScore(msgspec.Struct, array_like=True):
+    """Report the logprobs of the `count` prompt tokens from position `start` on.
+
+    Position p is scored from the output at p - 1, which must lie in this step's chunk of the row.
+    """
+
+    row: int
+    start: int
+    count: int
+    top: int
+
+
+class StepPlan(msgspec.Struct):
+    """One batch. Entry i computes `counts[i]` tokens of row `rows[i]`, from `starts[i]` on.
+
+    Only changes travel: a worker keeps each row's tokens, parameters and block table, and writes
+    sampled tokens into the row itself. So a plan can be made before the last one's tokens are read.
+    """
+
+    rows: list[int] = []
+    starts: list[int] = []
+    """Upper bounds, for planning work. The device holds the exact positions."""
+    counts: list[int] = []
+    sampled: list[int] = []
+    """Ascending indices of the entries that reach their row's last token and so draw a new one."""
+    joins: list[Join] = []
+    """At most one for each row, and each such row is in `rows`."""
+    block_writes: list[BlockWrite] = []
+    """No two of them cover the same cell."""
+    prompt_scores: list[PromptScore] = []
+
+
+class StepResult(msgspec.Struct):
+    tokens: list[int]
+    """One for each of `plan.sampled`."""
+    logprobs: dict[int, TokenLogprobs] = {}
+    """By index into `tokens`, for the requests that asked."""
+    prompt_logprobs: list[list[TokenLogprobs]] = []
+    """One list for each of `plan.prompt_scores`."""

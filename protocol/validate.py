@@ -1,0 +1,211 @@
+"""The one validator. Clients run it to fail early, and the core runs it again on all it gets."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import reprlib
+from array import array
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hotloop.protocol.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from hotloop.protocol.config import EngineConfig
+    from hotloop.protocol.messages import NewRequest
+    from hotloop.protocol.params import SamplingParams, TokenParams
+
+MAX_N = 16_384
+MAX_STOP_STRINGS = 1024
+MAX_CACHE_SALT = 1024
+# These four size the per-request tables on the device.
+MAX_LOGIT_BIASES = 1024
+MAX_STOP_TOKENS = 256
+MAX_BAD_WORDS = 512
+MAX_BAD_WORD_TOKENS = 2048
+
+ID_COLLECTIONS = (list, tuple, set, frozenset, range, np.ndarray)
+_INT64 = 2**63 - 1
+
+
+def is_integer(value: object) -> bool:
+    return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
+
+
+def check_sampling_params(params: SamplingParams) -> None:
+    """Check all that does not depend on the model."""
+    _check_token_params(params)
+    _integer("n", params.n, 1, MAX_N)
+    for name in ("include_stop_str_in_output", "detokenize", "skip_special_tokens"):
+        _flag(name, getattr(params, name))
+    _strings("stop", [params.stop] if isinstance(params.stop, str) else params.stop)
+    _at_most("stop", len(params.stop_strings), MAX_STOP_STRINGS, "strings")
+    _strings("bad_words", params.bad_words)
+    if params.stop and not params.detokenize:
+        raise InvalidRequestError("stop", "stop strings need detokenize=True")
+    if type(params.output_kind).__name__ != "RequestOutputKind":
+        raise _wrong("output_kind", "a RequestOutputKind", params.output_kind)
+    if params.structured_outputs is not None:
+        raise InvalidRequestError("structured_outputs", "structured output is not supported")
+
+
+def token_array(field: str, ids: Any) -> np.ndarray:
+    """Copy a caller's token ids into an int32 array, refusing anything but integers."""
+    if hasattr(ids, "tolist"):
+        ids = ids.tolist()
+    if not isinstance(ids, list | tuple | range):
+        raise _wrong(field, "a list of token ids", ids)
+    try:
+        return np.frombuffer(array("i", ids), dtype=np.int32)
+    except (TypeError, OverflowError):
+        bad = next(x for x in ids if not is_integer(x) or not -(2**31) <= x < 2**31)
+        raise InvalidRequestError(field, f"{reprlib.repr(bad)} is not a token id") from None
+
+
+def check_request(request: NewRequest, config: EngineConfig) -> None:
+    """Check a request against the engine that is to run it."""
+    params, vocab = request.params, config.model.vocab_size
+    _check_prompt(request.prompt, config)
+    _check_token_params(params)
+    if params.seed is None:
+        raise InvalidRequestError("seed", "a request needs a seed by the time it reaches the core")
+    _in_vocabulary("stop_token_ids", params.stop_token_ids, vocab)
+    _in_vocabulary("allowed_token_ids", params.allowed_token_ids, vocab)
+    _in_vocabulary("logit_bias", params.logit_bias, vocab)
+    _in_vocabulary("eos_token_ids", request.eos_token_ids, vocab)
+    stops = len(params.stop_token_ids or ()) + len(request.eos_token_ids)
+    _at_most("stop_token_ids", stops, MAX_STOP_TOKENS, "ids with the end-of-sequence ids")
+    _check_bad_words(request.bad_word_ids, vocab)
+    for name in ("logprobs", "prompt_logprobs"):
+        count = getattr(params, name)
+        if count is not None and (vocab if count == -1 else count) > config.max_logprobs:
+            raise InvalidRequestError(
+                name, f"{count} is beyond this engine's max_logprobs of {config.max_logprobs}"
+            )
+    _integer("priority", request.priority, -_INT64, _INT64)
+    if request.priority and config.scheduling_policy != "priority":
+        raise InvalidRequestError(
+            "priority", f"{request.priority} needs an engine with scheduling_policy='priority'"
+        )
+    _number("arrival_time", request.arrival_time, -1e18, 1e18)
+    if request.cache_salt is not None:
+        _strings("cache_salt", [request.cache_salt])
+        _at_most("cache_salt", len(request.cache_salt), MAX_CACHE_SALT, "characters")
+
+
+def _check_prompt(prompt: np.ndarray, config: EngineConfig) -> None:
+    if prompt.dtype != np.int32 or prompt.ndim != 1:
+        raise InvalidRequestError("prompt_token_ids", "must be a flat array of 32-bit integers")
+    if not len(prompt):
+        raise InvalidRequestError("prompt", "is empty; it needs at least one token")
+    if len(prompt) >= config.max_model_len:
+        raise InvalidRequestError(
+            "prompt",
+            f"has {len(prompt)} tokens, but the context (max_model_len) of {config.max_model_len} "
+            f"fits at most {config.max_model_len - 1} beside one generated token",
+        )
+    extremes = (int(prompt.min()), int(prompt.max()))
+    _in_vocabulary("prompt_token_ids", extremes, config.model.vocab_size)
+
+
+def _check_token_params(params: TokenParams) -> None:
+    _number("temperature", params.temperature, 0, 1e6)
+    _number("top_p", params.top_p, 0, 1, above=True)
+    _integer("top_k", params.top_k, -1, _INT64)
+    _number("min_p", params.min_p, 0, 1)
+    _number("presence_penalty", params.presence_penalty, -2, 2)
+    _number("frequency_penalty", params.frequency_penalty, -2, 2)
+    _number("repetition_penalty", params.repetition_penalty, 1e-6, 1e6)
+    _flag("ignore_eos", params.ignore_eos)
+    if params.seed is not None:
+        _integer("seed", params.seed, -(2**63), 2**64 - 1)
+    if params.max_tokens is not None:
+        _integer("max_tokens", params.max_tokens, 1, _INT64)
+    _integer("min_tokens", params.min_tokens, 0, _INT64)
+    if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+        raise _wrong("min_tokens", f"at most max_tokens ({params.max_tokens})", params.min_tokens)
+    for name in ("logprobs", "prompt_logprobs"):
+        if getattr(params, name) is not None:
+            _integer(name, getattr(params, name), -1, _INT64)
+    _token_ids("stop_token_ids", params.stop_token_ids)
+    _token_ids("allowed_token_ids", params.allowed_token_ids)
+    if params.allowed_token_ids is not None and not len(params.allowed_token_ids):
+        raise InvalidRequestError("allowed_token_ids", "is empty; pass None to allow every token")
+    if params.logit_bias is not None:
+        if not isinstance(params.logit_bias, dict):
+            raise _wrong("logit_bias", "a dict from token id to bias", params.logit_bias)
+        _at_most("logit_bias", len(params.logit_bias), MAX_LOGIT_BIASES, "entries")
+        _token_ids("logit_bias", list(params.logit_bias))
+        for bias in params.logit_bias.values():
+            _number("logit_bias", bias, -1e30, 1e30)
+
+
+def _check_bad_words(words: list[list[int]], vocab: int) -> None:
+    _at_most("bad_words", len(words), MAX_BAD_WORDS, "token sequences")
+    _at_most("bad_words", sum(map(len, words)), MAX_BAD_WORD_TOKENS, "tokens")
+    for word in words:
+        if not word:
+            raise InvalidRequestError("bad_words", "holds a word that has no tokens")
+        _in_vocabulary("bad_words", word, vocab)
+
+
+def _wrong(field: str, expected: str, value: object) -> InvalidRequestError:
+    return InvalidRequestError(field, f"must be {expected}, got {reprlib.repr(value)}")
+
+
+def _flag(field: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise _wrong(field, "True or False", value)
+
+
+def _integer(field: str, value: Any, low: int, high: int) -> None:
+    if not is_integer(value) or value < low:
+        raise _wrong(field, f"an integer of at least {low}", value)
+    if value > high:
+        raise _wrong(field, f"at most {high}", value)
+
+
+def _number(field: str, value: Any, low: float, high: float, above: bool = False) -> None:
+    real = type(value) is float or (isinstance(value, numbers.Real) and type(value) is not bool)
+    if not real or not -math.inf < value < math.inf:
+        raise _wrong(field, "a finite number", value)
+    if not low <= value <= high or (above and value == low):
+        raise _wrong(field, f"in {'(' if above else '['}{low:g}, {high:g}]", value)
+
+
+def _at_most(field: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise InvalidRequestError(field, f"has {count} {unit}; the limit is {limit}")
+
+
+def _strings(field: str, values: object) -> None:
+    if values is None:
+        return
+    if not isinstance(values, list | tuple | set | frozenset):
+        raise _wrong(field, "a list of strings", values)
+    for value in values:
+        if not isinstance(value, str) or not value:
+            raise _wrong(field, "non-empty text", value)
+        if not value.isascii() and any("\ud800" <= c <= "\udfff" for c in value):
+            raise _wrong(field, "valid Unicode, without lone surrogates", value)
+
+
+def _token_ids(field: str, ids: object) -> None:
+    if ids is None:
+        return
+    if not isinstance(ids, ID_COLLECTIONS):
+        raise _wrong(field, "a list of token ids", ids)
+    for token in ids:
+        if not is_integer(token) or not 0 <= token < 2**31:
+            raise InvalidRequestError(field, f"{reprlib.repr(token)} is not a token id")
+
+
+def _in_vocabulary(field: str, ids: Collection[int] | None, vocab: int) -> None:
+    for token in ids or ():
+        if not 0 <= token < vocab:
+            raise InvalidRequestError(
+                field, f"token id {token} is outside the vocabulary (0 to {vocab - 1})"
+            )

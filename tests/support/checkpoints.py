@@ -1,0 +1,67 @@
+"""Tiny random checkpoints, written by transformers, and the real ones that tests download."""
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+VOCAB = 320
+EOS = 2
+
+_DECODER = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+
+
+def _llama(**rope):
+    return "llama", _DECODER | {"rope_parameters": {"rope_theta": 5000.0, **rope}}
+
+
+FAMILIES = {
+    "llama": _llama(rope_type="default"),
+    "llama-linear": _llama(rope_type="linear", factor=4.0),
+    "llama-llama3": _llama(
+        rope_type="llama3",
+        factor=8.0,
+        low_freq_factor=1.0,
+        high_freq_factor=4.0,
+        original_max_position_embeddings=64,
+    ),
+    "llama-yarn": _llama(rope_type="yarn", factor=4.0, original_max_position_embeddings=128),
+    "llama-biased": ("llama", _DECODER | {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("qwen2", _DECODER | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", _DECODER | {"head_dim": 32}),
+    "mistral": ("mistral", _DECODER | {"sliding_window": None, "num_key_value_heads": 1}),
+    "gpt2": (
+        "gpt2",
+        {"vocab_size": VOCAB, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    ),
+}
+
+
+def tiny_model(family="llama", **overrides):
+    """A transformers model in which every weight, norms and biases too, affects the logits."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model_type, settings = FAMILIES[family]
+    settings = settings | {"bos_token_id": 1, "eos_token_id": EOS} | overrides
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).eval()
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.ndim == 2:
+                weight.normal_(0, 1.5 / model.config.hidden_size**0.5, generator=generator)
+            else:
+                weight.normal_(0 if name.endswith("bias") else 1, 0.2, generator=generator)
+    return model
+
+
+def save_tiny(folder, family="llama", **overrides):
+    """Write `tiny_model` to a folder, with no tokenizer, and return the folder's path."""
+    tiny_model(family, **overrides).save_pretrained(folder)
+    return str(folder)
