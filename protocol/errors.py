@@ -81,3 +81,11 @@ class ErrorInfo(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.trace:
             error.add_note(f"In the engine process:\n{self.trace}")
         return error
+
+
+def in_units(size: int) -> str:
+    """A number of bytes as messages show it. Less than nothing is shown as nothing."""
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{size / scale:.2f} {unit}"
+    return f"{max(size, 0)} bytes"

@@ -1,0 +1,64 @@
+"""The pool of KV blocks: who holds each one, and which prefix it caches."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    """Reference-counted blocks. A free block keeps its cached prefix until it is needed."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self.holders = [0] * num_blocks
+        self._keys: dict[int, bytes] = {}
+        self._cached: dict[bytes, int] = {}
+        # A stack, so that lazily mapped memory is touched only as far as it has to be.
+        self._blank = list(reversed(range(num_blocks)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def find(self, key: bytes) -> int | None:
+        return self._cached.get(key)
+
+    def share(self, blocks: Iterable[int]) -> None:
+        """Hold blocks that `find` returned."""
+        for block in blocks:
+            if not self.holders[block]:
+                del self._evictable[block]
+            self.holders[block] += 1
+
+    def take(self) -> int:
+        """Hold a block to write in: a blank one, or else the least recently used."""
+        if self._blank:
+            block = self._blank.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._cached[self._keys.pop(block)]
+        self.holders[block] = 1
+        return block
+
+    def release(self, blocks: list[int]) -> None:
+        """Let go of one block table, tail first, since a block is no use without its prefix."""
+        for block in reversed(blocks):
+            self.holders[block] -= 1
+            if self.holders[block]:
+                continue
+            if block in self._keys:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Let others find a full block. Of two blocks with the same content, the first stays."""
+        if key not in self._cached:
+            self._cached[key] = block
+            self._keys[block] = key
+
+    def forget_prefixes(self) -> None:
+        self._blank.extend(self._evictable)
+        self._evictable.clear()
+        self._cached.clear()
+        self._keys.clear()

@@ -1,0 +1,114 @@
+"""EngineCore: takes client messages, steps the scheduler and the executor, and gives replies."""
+
+from collections import defaultdict, deque
+
+from hotloop.core import startup
+from hotloop.core.batch import Batch
+from hotloop.core.executor.base import Executor, Report, StepFuture
+from hotloop.core.scheduler import Scheduler
+from hotloop.core.settle import Outbox, settle
+from hotloop.core.stats import StatsLog
+from hotloop.protocol import messages, validate
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.errors import ErrorInfo, InvalidRequestError
+
+
+class EngineCore:
+    """Knows nothing of sockets or threads, so it runs the same in any process."""
+
+    def __init__(self, args: EngineArgs, report: Report, executor: Executor | None = None) -> None:
+        self.executor = executor or startup.local_executor(report)
+        try:
+            self.config = startup.start(args, self.executor, report)
+        except BaseException:
+            self.executor.shutdown()
+            raise
+        self.scheduler = Scheduler(self.config)
+        self.depth = 2 if self.config.async_scheduling else 1
+        self.in_flight: deque[tuple[Batch, StepFuture]] = deque()
+        self._deltas: Outbox = defaultdict(list)
+        self._replies: list[tuple[bytes, messages.CoreMessage]] = []
+        self._log = StatsLog(self.stats) if self.config.log_stats else None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.requests or self.in_flight)
+
+    def step(self) -> None:
+        """Launch the next batch before reading the last one's tokens."""
+        if batch := self.scheduler.plan():
+            self.executor.forward(batch.plan)
+            self.in_flight.append((batch, self.executor.sample()))
+            self.scheduler.totals.steps += 1
+        if self.in_flight and (not batch or len(self.in_flight) == self.depth):
+            self._settle_oldest()
+        if self._log:
+            self._log.tick()
+
+    def handle(self, client: bytes, message: messages.ClientMessage) -> None:
+        match message:
+            case messages.Submit(requests):
+                for request in requests:
+                    self._submit(client, request)
+            case messages.Abort(ids):
+                for request_id in ids:
+                    if found := self.scheduler.requests.get((client, request_id)):
+                        self.scheduler.remove(found)
+            case messages.Call(call_id, operation):
+                try:
+                    reply = messages.Reply(call_id, self._call(operation))
+                except Exception as error:  # a failed control call fails only its caller
+                    reply = messages.Reply(call_id, error=ErrorInfo.of(error))
+                self._replies.append((client, reply))
+
+    def take_messages(self) -> list[tuple[bytes, messages.CoreMessage]]:
+        """What is due to each client since the last call."""
+        due = [(client, messages.Outputs(deltas)) for client, deltas in self._deltas.items()]
+        replies, self._replies = self._replies, []
+        self._deltas.clear()
+        return [*due, *replies]
+
+    def stats(self) -> messages.EngineStats:
+        scheduler, totals = self.scheduler, self.scheduler.totals
+        return messages.EngineStats(
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting),
+            num_blocks=self.config.num_blocks,
+            num_free_blocks=scheduler.kv.pool.num_free,
+            num_free_rows=len(scheduler.free_rows),
+            steps=totals.steps,
+            prefill_tokens=totals.prefill_tokens,
+            cached_tokens=totals.cached_tokens,
+            generated_tokens=totals.generated_tokens,
+            preemptions=totals.preemptions,
+        )
+
+    def shutdown(self) -> None:
+        self.in_flight.clear()
+        self.executor.shutdown()
+
+    def _settle_oldest(self) -> None:
+        batch, future = self.in_flight.popleft()
+        settle(self.scheduler, batch, future.result(), self._deltas)
+
+    def _submit(self, client: bytes, request: messages.NewRequest) -> None:
+        try:
+            if live := self.scheduler.requests.get((client, request.id)):
+                self.scheduler.remove(live)  # its client could not tell the two apart
+                raise InvalidRequestError("id", f"{request.id} was sent while already in use")
+            validate.check_request(request, self.config)
+        except InvalidRequestError as error:
+            refusal = messages.Finished("error", error=ErrorInfo.of(error))
+            self._deltas[client].append(messages.Delta(request.id, [], finished=refusal))
+        else:
+            self.scheduler.add(client, request)
+
+    def _call(self, operation: messages.Operation) -> messages.CallResult:
+        match operation:
+            case messages.GetStats():
+                return self.stats()
+            case messages.ResetPrefixCache(reset_running_requests):
+                # With no KV connector, this cache is all that reset_connector could reach.
+                return self.scheduler.reset_prefix_cache(reset_running_requests)
+            case _:
+                return self.executor.call(operation)

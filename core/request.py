@@ -1,0 +1,71 @@
+"""A request as the core knows it, and one stay of that request on the device."""
+
+import time
+from array import array
+from dataclasses import dataclass, field
+
+from hotloop.protocol.messages import NewRequest, TokenLogprobs
+
+
+class Request:
+    """What survives preemption: the options and every confirmed token."""
+
+    def __init__(self, client: bytes, source: NewRequest, serial: int, max_model_len: int) -> None:
+        params = source.params
+        self.client = client
+        self.id = source.id
+        self.params = params
+        self.cache_salt = source.cache_salt
+        self.bad_word_ids = source.bad_word_ids
+        self.stop_ids = frozenset(params.stop_token_ids or ()).union(
+            () if params.ignore_eos else source.eos_token_ids
+        )
+        self.tokens = array("i", source.prompt.tobytes())
+        self.prompt_len = len(self.tokens)
+        self.max_len = min(self.prompt_len + (params.max_tokens or max_model_len), max_model_len)
+        self.rank: tuple[int, float, int] = (source.priority, source.arrival_time, serial)
+        """Lower ranks are admitted first and preempted last."""
+        self.block_keys: dict[int, list[bytes]] = {}
+        """For each KV group, the prefix-cache keys computed so far."""
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.queued_at = time.monotonic()
+        self.admitted_at: float | None = None
+        self.num_cached_tokens = 0
+        self.run: Run | None = None
+
+    @property
+    def reusable_tokens(self) -> int:
+        """How many leading tokens may come from the cache rather than be computed.
+
+        The last token is always computed, for its logits. So is any part of the prompt whose
+        logprobs are still owed.
+        """
+        scored = len(self.prompt_logprobs)
+        if self.params.prompt_logprobs is not None and scored < self.prompt_len - 1:
+            return scored
+        return len(self.tokens) - 1
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """A request's hold on a row and on blocks, from admission until it ends or is preempted.
+
+    Steps in flight refer to the run, not the request. That makes each run an epoch: output that
+    arrives after its run has ended is dropped, even if the request has been admitted again.
+    """
+
+    request: Request
+    row: int
+    length: int
+    """Tokens known, counting those sampled in steps still in flight."""
+    computed: int = 0
+    """Tokens whose KV is computed, or will be by the steps in flight."""
+    scored: int = 0
+    """Prompt logprobs delivered or in flight."""
+    blocks: list[list[int]] = field(default_factory=list)
+    """One block table for each KV group."""
+    capacity: int = 0
+    """Tokens that `blocks` has room for."""
+    published: int = 0
+    """Leading tokens whose blocks have been offered to the prefix cache."""
+    ended: bool = False

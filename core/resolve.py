@@ -1,0 +1,108 @@
+"""Fills in every default, from the arguments, the checkpoint and the device."""
+
+from hotloop.core.executor.base import Report
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.config import DeviceInfo, DTypeName, EngineConfig, KVGroup, ModelInfo
+from hotloop.protocol.errors import ConfigError
+
+_LARGE_GPU_BYTES = 70 * 2**30
+_DTYPES: dict[str | None, DTypeName] = {
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "float": "float32",
+}
+# Padding wastes at most an eighth of a batch beyond 64 tokens.
+_GRAPH_SIZES = (
+    *(1, 2, 4),
+    *range(8, 64, 8),
+    *range(64, 256, 16),
+    *range(256, 512, 32),
+    *range(512, 1024, 64),
+    *range(1024, 2049, 128),
+)
+
+
+def resolve_config(
+    args: EngineArgs, model: ModelInfo, device: DeviceInfo, report: Report
+) -> EngineConfig:
+    """All but the size of the KV cache, which has to wait until memory is measured."""
+    gpu = device.kind == "cuda"
+    if not gpu:
+        seqs, tokens = 128, 2048
+    elif device.total_bytes < _LARGE_GPU_BYTES:
+        seqs, tokens = 256, 8192
+    else:
+        seqs, tokens = 1024, 16384
+    tokens = args.max_num_batched_tokens or tokens
+    if args.batch_invariant:
+        raise ConfigError("batch_invariant=True is not supported")
+    block_size = args.block_size or (64 if gpu else 16)
+    vocab = model.vocab_size
+    return EngineConfig(
+        model=model,
+        device=device,
+        dtype=_dtype(args, model, gpu),
+        kv_groups=(KVGroup("full", tuple(range(model.num_layers)), block_size),),
+        max_model_len=_context(args, model, report),
+        max_num_seqs=min(args.max_num_seqs or seqs, tokens),  # each needs a token of every step
+        max_num_batched_tokens=tokens,
+        load_format=args.load_format,
+        kv_cache_dtype=args.kv_cache_dtype,
+        quantization=args.quantization,
+        batch_invariant=args.batch_invariant,
+        enable_prefix_caching=args.enable_prefix_caching,
+        async_scheduling=args.async_scheduling,
+        scheduling_policy=args.scheduling_policy,
+        graph_sizes=_graph_sizes(args, gpu, tokens),
+        logprobs_mode=args.logprobs_mode,
+        max_logprobs=vocab if args.max_logprobs == -1 else min(args.max_logprobs, vocab),
+        profiler=args.profiler_config,
+        log_stats=not args.disable_log_stats,
+    )
+
+
+def _dtype(args: EngineArgs, model: ModelInfo, gpu: bool) -> DTypeName:
+    if args.dtype != "auto":
+        return _DTYPES[args.dtype]
+    if not gpu:
+        return "float32"  # most CPUs multiply 16-bit floats several times more slowly
+    return "float16" if _DTYPES.get(model.dtype) == "float16" else "bfloat16"
+
+
+def _context(args: EngineArgs, model: ModelInfo, report: Report) -> int:
+    """The context before memory is considered."""
+    window, asked = model.sliding_window, args.max_model_len
+    if asked is None or asked == -1:
+        if window and window < model.max_positions:
+            report(f"The context is limited to the model's sliding window of {window:,} tokens")
+            return window
+        return model.max_positions
+    if window and asked > window:
+        raise ConfigError(
+            f"max_model_len={asked} is longer than the model's sliding window of {window} tokens, "
+            f"and sliding-window attention is not supported; use max_model_len={window} or less"
+        )
+    if asked > model.max_positions:
+        raise ConfigError(
+            f"max_model_len={asked} is longer than the {model.max_positions} positions that "
+            f"{model.name} covers; lower it, or extend the model's RoPE through hf_overrides"
+        )
+    return asked
+
+
+def _graph_sizes(args: EngineArgs, gpu: bool, max_tokens: int) -> tuple[int, ...]:
+    asked = args.cudagraph_capture_sizes
+    if asked and not gpu:
+        raise ConfigError("cudagraph_capture_sizes needs a CUDA device; this engine is on a CPU")
+    if asked and max(asked) > max_tokens:
+        raise ConfigError(
+            f"cudagraph_capture_sizes holds {max(asked)}, more than the "
+            f"max_num_batched_tokens of {max_tokens}"
+        )
+    if asked is not None:
+        return tuple(sorted(set(asked)))
+    if args.enforce_eager or not gpu:
+        return ()
+    return tuple(sorted({min(size, max_tokens) for size in _GRAPH_SIZES}))

@@ -1,0 +1,65 @@
+"""Turns a step's sampled tokens into confirmed tokens, finished requests and client deltas."""
+
+from collections import defaultdict
+
+from hotloop.core.batch import Batch
+from hotloop.core.request import Request
+from hotloop.core.scheduler import Scheduler
+from hotloop.protocol.errors import ErrorInfo, RequestFailedError
+from hotloop.protocol.messages import Delta, Finished, Started
+from hotloop.protocol.plan import NO_TOKEN, StepResult
+
+Outbox = defaultdict[bytes, list[Delta]]
+
+_NOTHING_TO_SAMPLE = RequestFailedError(
+    "no token could be sampled: allowed_token_ids, bad_words and min_tokens together mask every "
+    "token, or the model's logits are not numbers (as when float16 overflows)"
+)
+
+
+def settle(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbox) -> None:
+    for run, logprobs in zip(batch.scored, result.prompt_logprobs, strict=True):
+        if not run.ended:
+            run.request.prompt_logprobs += logprobs
+
+    kv, generated = scheduler.kv, 0
+    for index, (run, token) in enumerate(zip(batch.sampled, result.tokens, strict=True)):
+        if run.ended:
+            continue
+        request = run.request
+        delta = Delta(request.id, [], weights_version=kv.weights_version)
+        outbox[request.client].append(delta)
+        if len(request.tokens) == request.prompt_len:
+            delta.started = _started(request)
+        if token == NO_TOKEN:
+            delta.finished = Finished("error", error=ErrorInfo.of(_NOTHING_TO_SAMPLE))
+            scheduler.remove(request)
+            continue
+
+        generated += 1
+        request.tokens.append(token)
+        delta.token_ids.append(token)
+        if index in result.logprobs:
+            delta.logprobs = [result.logprobs[index]]
+        if len(request.tokens) >= run.published + kv.stride:
+            kv.publish(run)
+        if token in request.stop_ids or len(request.tokens) == request.max_len:
+            delta.finished = _finished(request, token)
+            scheduler.remove(request)
+    scheduler.totals.generated_tokens += generated
+
+
+def _started(request: Request) -> Started:
+    assert request.admitted_at is not None
+    wanted = request.params.prompt_logprobs is not None
+    return Started(
+        num_cached_tokens=request.num_cached_tokens,
+        queue_seconds=request.admitted_at - request.queued_at,
+        prompt_logprobs=request.prompt_logprobs if wanted else None,
+    )
+
+
+def _finished(request: Request, token: int) -> Finished:
+    if token not in request.stop_ids:
+        return Finished("length")
+    return Finished("stop", token if token in (request.params.stop_token_ids or ()) else None)

@@ -1,0 +1,44 @@
+"""The core's running totals, and the periodic log line made from them."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hotloop.protocol.messages import EngineStats
+
+LOG_EVERY_SECONDS = 10.0
+
+
+@dataclass(slots=True)
+class Totals:
+    requests: int = 0
+    steps: int = 0
+    prefill_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+class StatsLog:
+    """Writes the rates since its last line to standard error, while the engine is busy."""
+
+    def __init__(self, read: Callable[[], EngineStats]) -> None:
+        self._read = read
+        self._last = read()
+        self._last_time = time.monotonic()
+
+    def tick(self) -> None:
+        seconds = time.monotonic() - self._last_time
+        if seconds < LOG_EVERY_SECONDS:
+            return
+        now, last = self._read(), self._last
+        self._last, self._last_time = now, self._last_time + seconds
+        print(
+            f"hotloop: {(now.prefill_tokens - last.prefill_tokens) / seconds:.0f} prompt and "
+            f"{(now.generated_tokens - last.generated_tokens) / seconds:.0f} generated tokens/s, "
+            f"{now.num_running} running, {now.num_waiting} waiting, "
+            f"KV cache {1 - now.num_free_blocks / now.num_blocks:.0%} full, "
+            f"{now.preemptions - last.preemptions} preempted",
+            file=sys.stderr,
+        )

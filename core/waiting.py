@@ -1,0 +1,32 @@
+"""The queue of requests that wait for a row."""
+
+import heapq
+
+from hotloop.core.request import Request
+
+
+class WaitingQueue:
+    """A heap by rank. No operation visits every request, however many are waiting."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[int, float, int]] = []
+        self._requests: dict[tuple[int, float, int], Request] = {}
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def push(self, request: Request) -> None:
+        self._requests[request.rank] = request
+        heapq.heappush(self._heap, request.rank)
+
+    def first(self) -> Request | None:
+        while self._heap and self._heap[0] not in self._requests:
+            heapq.heappop(self._heap)
+        return self._requests[self._heap[0]] if self._heap else None
+
+    def remove(self, request: Request) -> None:
+        """The rank stays in the heap until it surfaces, or until most of the heap is stale."""
+        del self._requests[request.rank]
+        if len(self._heap) > 2 * len(self._requests):
+            self._heap = list(self._requests)
+            heapq.heapify(self._heap)
