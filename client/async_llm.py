@@ -1,0 +1,137 @@
+"""`AsyncLLM`: streams many requests at once on an event loop."""
+
+import weakref
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import Any, Self
+
+from hotloop.client.frontend import Frontend, start_profile_operation
+from hotloop.client.labels import Labels
+from hotloop.client.loop_driver import LoopDriver
+from hotloop.client.outputs import RequestOutput
+from hotloop.client.prompts import PromptType
+from hotloop.client.request import Request
+from hotloop.client.session import result_of
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.messages import (
+    EngineStats,
+    GetStats,
+    Operation,
+    Reply,
+    ResetPrefixCache,
+    StopProfile,
+)
+from hotloop.protocol.params import SamplingParams
+
+
+class AsyncLLM(Frontend):
+    """Building one blocks until the engine is ready, and needs no running loop."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        super().__init__(engine_args)
+        self._streaming = Labels()
+        self._driver = LoopDriver(self._session)
+        self._close_driver = weakref.finalize(self, self._driver.close)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(engine_args)
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None,
+        request_id: str,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Stream one request. Cancelling or closing the generator aborts it.
+
+        Nothing queues up for a slow reader: each output covers all that came since the last.
+        """
+        request = self._builder.request(
+            request_id,
+            self._builder.prompt(prompt, tokenization_kwargs),
+            self._builder.options(sampling_params),
+            priority,
+            trace_headers=trace_headers,
+        )
+        with self._driver.event() as due:
+            self._streaming.add(request)
+            try:
+                self._session.submit([request], lambda _: due.set())
+                self._driver.poll_soon()
+                while True:
+                    await self._driver.wait(due)
+                    if request.finished:
+                        break
+                    self._session.check_alive()
+                    yield request.take_output()
+            finally:
+                self._streaming.remove(request)
+                self._abort([request])
+        if request.error is not None:
+            raise request.error
+        yield request.take_output()
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End every stream with one of these ids, with `finish_reason="abort"`."""
+        if requests := self._streaming.find(request_id):
+            self._driver.attach()
+            self._abort(requests)
+
+    async def check_health(self) -> None:
+        """Returns once the engine has answered. Raises `EngineDeadError` if it has stopped."""
+        await self.get_stats()
+
+    async def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    async def get_stats(self) -> EngineStats:
+        """The engine's load now, and its totals since it started."""
+        return await self._call(GetStats())
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forget every cached prefix. Returns False if running requests prevented that."""
+        operation = ResetPrefixCache(bool(reset_running_requests), bool(reset_connector))
+        return await self._call(operation)
+
+    async def start_profile(self, profile_prefix: str | None = None) -> None:
+        """Start recording what `profiler_config` describes."""
+        await self._call(start_profile_operation(profile_prefix))
+
+    async def stop_profile(self) -> str | None:
+        """Stop recording, and return the trace's path if one was written."""
+        return await self._call(StopProfile())
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._close_driver()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _abort(self, requests: list[Request]) -> None:
+        if running := [request for request in requests if not request.finished]:
+            self._session.abort(running)
+            self._driver.poll_soon()
+
+    async def _call(self, operation: Operation) -> Any:
+        replies: list[Reply] = []
+        with self._driver.event() as answered:
+
+            def on_reply(reply: Reply) -> None:
+                replies.append(reply)
+                answered.set()
+
+            self._session.call(operation, on_reply)
+            self._driver.poll_soon()
+            while not replies:
+                await self._driver.wait(answered)
+        return result_of(replies[0])

@@ -1,0 +1,184 @@
+"""`LLM`: runs a batch of prompts or conversations to the end."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
+
+from hotloop.client.frontend import BlockingFrontend
+from hotloop.client.options import Options
+from hotloop.client.outputs import RequestOutput
+from hotloop.client.progress import ProgressBar
+from hotloop.client.prompts import PromptType, as_batch, text_of
+from hotloop.client.request import Request
+from hotloop.client.text.chat import ChatFormat, Conversation
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.errors import InvalidRequestError
+from hotloop.protocol.params import RequestOutputKind, SamplingParams
+
+OnError = Literal["raise", "return"]
+BatchParams = SamplingParams | Sequence[SamplingParams | None] | None
+UseTqdm = bool | Callable[..., Any]
+
+
+class LLM(BlockingFrontend):
+    """Starts an engine for `model`. The keyword arguments are those of `EngineArgs`."""
+
+    def __init__(self, model: str, **engine_args: Any) -> None:
+        super().__init__(EngineArgs(model, **engine_args))
+        self._request_ids = map(str, itertools.count())
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
+    def generate(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        sampling_params: BatchParams = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        on_error: OnError = "raise",
+    ) -> list[RequestOutput]:
+        """Complete each prompt, and return the results in the same order.
+
+        `sampling_params` and `priority` are one value for all prompts, or a list with one for
+        each. By default a bad prompt raises before anything runs. With `on_error="return"` its
+        result carries the error, and the others run.
+        """
+        batch = as_batch(prompts)
+        rows = self._prepare(batch, sampling_params, priority, tokenization_kwargs, on_error)
+        return self._run(rows, use_tqdm, on_error)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: BatchParams = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        chat_template: str | os.PathLike[str] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: list[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        on_error: OnError = "raise",
+    ) -> list[RequestOutput]:
+        """Reply to one conversation, or to each in a list. Otherwise like `generate`."""
+        chat_format = ChatFormat.of(
+            self.get_tokenizer(),
+            chat_template,
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            chat_template_kwargs,
+        )
+        texts = [_attempt(chat_format.render, each) for each in _conversations(messages)]
+        # The template writes the special tokens itself.
+        tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}
+        rows = self._prepare(texts, sampling_params, priority, tokenization, on_error)
+        return self._run(rows, use_tqdm, on_error)
+
+    def _prepare(
+        self,
+        batch: list[Any],
+        params: BatchParams,
+        priority: int | Sequence[int] | None,
+        tokenization_kwargs: Mapping[str, Any] | None,
+        on_error: OnError,
+    ) -> list[Request | RequestOutput]:
+        """A request for each row that can run, and a result for each that cannot."""
+        if on_error not in ("raise", "return"):
+            raise InvalidRequestError("on_error", f"must be 'raise' or 'return', got {on_error!r}")
+        priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
+        options = self._options(_one_each("sampling_params", params, len(batch)))
+        prompts = self._builder.prompts(batch, tokenization_kwargs)
+        rows: list[Request | RequestOutput] = []
+        for row, given in enumerate(batch):
+            request_id = next(self._request_ids)
+            prompt = given if isinstance(given, InvalidRequestError) else prompts[row]
+            built = _attempt(
+                self._builder.request, request_id, prompt, options[row], priorities[row]
+            )
+            if isinstance(built, Request):
+                rows.append(built)
+            elif on_error == "return":
+                rows.append(RequestOutput.refused(request_id, text_of(given), built))
+            else:
+                raise _located(built, row, len(batch))
+        return rows
+
+    def _options(self, params: list[Any]) -> list[Options | InvalidRequestError]:
+        final = RequestOutputKind.FINAL_ONLY
+        distinct = {id(each): each for each in params}
+        options = {key: _attempt(self._builder.options, p, final) for key, p in distinct.items()}
+        return [options[id(each)] for each in params]
+
+    def _run(
+        self, rows: list[Request | RequestOutput], use_tqdm: UseTqdm, on_error: OnError
+    ) -> list[RequestOutput]:
+        requests = {row: index for index, row in enumerate(rows) if isinstance(row, Request)}
+        results: list[Any] = list(rows)
+        finished: list[Request] = []
+        bar = None
+        with self._turn:
+            try:
+                generated_before = self._session.generated_tokens
+                self._session.submit(requests, finished.append)
+                bar = ProgressBar(len(requests), use_tqdm) if use_tqdm and requests else None
+                done = tokens_in = 0
+                while done < len(requests):
+                    self._session.wait()
+                    for request in finished[done:]:
+                        if request.error is not None and on_error == "raise":
+                            raise _located(request.error, requests[request], len(rows))
+                        results[requests[request]] = request.take_output()
+                        tokens_in += len(request.prompt.token_ids)
+                    done = len(finished)
+                    if bar is not None:
+                        tokens_out = self._session.generated_tokens - generated_before
+                        bar.update(done, tokens_in, tokens_out)
+            except BaseException:
+                self._session.abort(requests)
+                raise
+            finally:
+                if bar is not None:
+                    bar.close()
+        return results
+
+
+def _attempt(function: Callable[..., Any], *args: Any) -> Any:
+    """The function's result, or the error that it raises or that one of its arguments is."""
+    for arg in args:
+        if isinstance(arg, InvalidRequestError):
+            return arg
+    try:
+        return function(*args)
+    except InvalidRequestError as error:
+        return error
+
+
+def _located(error: Exception, row: int, count: int) -> Exception:
+    if count > 1:
+        error.add_note(f"This is about prompt {row} of {count}, counting from 0.")
+    return error
+
+
+def _one_each(field: str, value: Any, count: int) -> list[Any]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, list | tuple | range):
+        return [value] * count
+    if len(value) != count:
+        raise InvalidRequestError(field, f"has {len(value)} entries for {count} prompts")
+    return list(value)
+
+
+def _conversations(messages: Any) -> list[Any]:
+    is_batch = isinstance(messages, list | tuple) and not any(
+        isinstance(entry, Mapping) for entry in messages[:1]
+    )
+    return list(messages) if is_batch else [messages]

@@ -1,0 +1,82 @@
+"""`LLMEngine`: add requests at any time, and collect their outputs step by step."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from hotloop.client.frontend import BlockingFrontend
+from hotloop.client.labels import Labels
+from hotloop.client.outputs import RequestOutput
+from hotloop.client.prompts import PromptType
+from hotloop.client.request import Request
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.params import SamplingParams
+
+
+class LLMEngine(BlockingFrontend):
+    """The engine runs on between calls, so one `step` may bring several tokens for a request."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        super().__init__(engine_args)
+        self._unfinished = Labels()
+        self._due: dict[Request, None] = {}
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(engine_args)
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams | None = None,
+        arrival_time: float | None = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+    ) -> None:
+        """Start a request. A bad one raises `InvalidRequestError` here."""
+        request = self._builder.request(
+            request_id,
+            self._builder.prompt(prompt, tokenization_kwargs),
+            self._builder.options(params),
+            priority,
+            arrival_time,
+            trace_headers,
+        )
+        with self._turn:
+            self._session.submit([request], self._due.setdefault)
+            self._unfinished.add(request)
+
+    def step(self) -> list[RequestOutput]:
+        """Wait for the engine's next step, and return an output for each request that has one due.
+
+        A request that failed ends with an output whose `error` is set.
+        """
+        with self._turn:
+            if self._due or not self._unfinished:
+                self._session.poll()
+            else:
+                self._session.wait()
+            due = list(self._due)
+            self._due.clear()
+            for request in due:
+                if request.finished:
+                    self._unfinished.remove(request)
+            return [request.take_output() for request in due]
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Drop every request with one of these ids. They give no more outputs."""
+        with self._turn:
+            requests = self._unfinished.find(request_ids)
+            self._session.abort(requests)
+            for request in requests:
+                self._unfinished.remove(request)
+                self._due.pop(request, None)
+
+    def get_num_unfinished_requests(self) -> int:
+        """How many requests have yet to give their last output."""
+        return len(self._unfinished)
+
+    def has_unfinished_requests(self) -> bool:
+        return len(self._unfinished) > 0

@@ -1,0 +1,121 @@
+"""Loads the tokenizer that `AutoTokenizer` would choose, without importing torch as it does."""
+
+import importlib
+import json
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+from hotloop.protocol.errors import CheckpointError
+
+_AS_SAVED = "TokenizersBackend"
+"""The class that uses tokenizer.json as it is. The others rebuild parts of it."""
+
+# The class that transformers takes for a model type, whichever one the checkpoint names.
+_FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", "mistral": _AS_SAVED}
+# The class that it takes when the checkpoint names none.
+_DEFAULT_CLASS = {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer"}
+
+_ADVICE = "pass tokenizer=NAME_OR_FOLDER, or skip_tokenizer_init=True to work with token ids"
+
+
+def load_pretrained(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    """A transformers tokenizer from a folder or the Hub. Only tokenizer files are fetched."""
+    try:
+        _import_tokenizers_without_torch()
+        kind = _choose_class(name, revision, trust_remote_code)
+        remote = {"trust_remote_code": True} if kind.__name__ == "AutoTokenizer" else {}
+        tokenizer = kind.from_pretrained(name, revision=revision, **remote)
+    except CheckpointError:
+        raise
+    except Exception as error:  # the tokenizers library raises plain Exception for a bad file
+        cause = " ".join(str(error).split())
+        raise CheckpointError(f"cannot load the tokenizer of {name!r}: {cause}") from error
+    # Given no vocabulary file, some classes build a tokenizer of special tokens and say nothing.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise CheckpointError(f"{name!r} has no tokenizer vocabulary; {_ADVICE}")
+    return tokenizer
+
+
+def _choose_class(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    import transformers
+
+    settings = _read_json(name, revision, "tokenizer_config.json")
+    model = _read_json(name, revision, "config.json")
+    model_type = model.get("model_type", "")
+    named = settings.get("tokenizer_class") or model.get("tokenizer_class") or ""
+    if not settings and not any(_find(name, revision, f) for f in ("tokenizer.json", "vocab.json")):
+        raise CheckpointError(f"{name!r} has no tokenizer files; {_ADVICE}")
+
+    ships_code = "auto_map" in settings
+    if ships_code and trust_remote_code:
+        return transformers.AutoTokenizer
+    chosen = _FORCED_CLASS.get(model_type) or named or _DEFAULT_CLASS.get(model_type, _AS_SAVED)
+    chosen = chosen.removesuffix("Fast")
+    if chosen == "PreTrainedTokenizer" or (
+        chosen == "LlamaTokenizer" and _is_byte_level(name, revision)
+    ):
+        chosen = _AS_SAVED
+    if ships_code and not hasattr(transformers, chosen):
+        raise CheckpointError(
+            f"the tokenizer of {name!r} is Python code of its own ({named}); "
+            "pass trust_remote_code=True to run it"
+        )
+    return getattr(transformers, chosen, None) or getattr(transformers, _AS_SAVED)
+
+
+def _is_byte_level(name: str, revision: str | None) -> bool:
+    """Some byte-level checkpoints name LlamaTokenizer, which would drop all their spaces."""
+    decoder = _read_json(name, revision, "tokenizer.json").get("decoder")
+    return '"ByteLevel"' in json.dumps(decoder)
+
+
+def _read_json(name: str, revision: str | None, filename: str) -> dict[str, Any]:
+    path = _find(name, revision, filename)
+    try:
+        return json.loads(path.read_bytes()) if path else {}
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+
+
+def _find(name: str, revision: str | None, filename: str) -> Path | None:
+    if Path(name).is_dir():
+        path = Path(name, filename)
+        return path if path.is_file() else None
+
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, filename, revision=revision))
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
+            return None
+        if unreachable and filename != "tokenizer_config.json":
+            return None  # offline, and the cache holds the tokenizer without this optional file
+        cause = " ".join(str(error).split())
+        raise CheckpointError(
+            f"{name!r} is not a folder, and could not be fetched from the Hub: {cause}"
+        ) from error
+
+
+def _import_tokenizers_without_torch() -> None:
+    """Keep older transformers (5.17) from importing torch along with its tokenizer classes.
+
+    They import one GGUF function from a module that needs torch. While they load, that module is
+    replaced by one whose function imports the real one when it is called.
+    """
+    name = "transformers.modeling_gguf_pytorch_utils"
+    if "torch" in sys.modules or name in sys.modules:
+        return
+
+    def load_gguf_checkpoint(*args: Any, **kwargs: Any) -> Any:
+        return importlib.import_module(name).load_gguf_checkpoint(*args, **kwargs)
+
+    stand_in = sys.modules[name] = types.ModuleType(name)
+    vars(stand_in)["load_gguf_checkpoint"] = load_gguf_checkpoint
+    try:
+        importlib.import_module("transformers.tokenization_utils_tokenizers")
+    finally:
+        del sys.modules[name]

@@ -1,0 +1,75 @@
+"""A checkpoint's tokenizer, as the rest of the client uses it."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from hotloop.client.text.chat import read_template
+from hotloop.client.text.detokenizer import Detokenizer
+from hotloop.client.text.loading import load_pretrained
+from hotloop.client.text.pieces import Pieces
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.errors import CheckpointError, ConfigError, InvalidRequestError
+
+_PROBE = "The quick brown fox jumps over unbelievably lazy dogs"
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained
+        """The transformers tokenizer."""
+        self.all_pieces = Pieces(pretrained, skip_special_tokens=False)
+        self.plain_pieces = Pieces(pretrained, skip_special_tokens=True)
+        self._adds_bos = pretrained.encode("")[:1] == [pretrained.bos_token_id]
+        self._check_streamable()
+
+    @classmethod
+    def load(cls, args: EngineArgs) -> Self:
+        try:
+            template = None if args.chat_template is None else read_template(args.chat_template)
+        except InvalidRequestError as error:
+            raise ConfigError(str(error)) from None
+        name = args.tokenizer or args.model
+        revision = args.revision if name == args.model else None
+        pretrained = load_pretrained(name, revision, args.trust_remote_code)
+        if template is not None:
+            pretrained.chat_template = template
+        return cls(pretrained)
+
+    def encode(
+        self, texts: list[str], add_special_tokens: bool = True, max_length: int | None = None
+    ) -> list[list[int]]:
+        """Tokenize a batch. A text that opens with the BOS token does not get a second one."""
+        bos = self.pretrained.bos_token if add_special_tokens and self._adds_bos else None
+        has_bos = [bos is not None and text.startswith(bos) for text in texts]
+        encoded: list[list[int]] = [[] for _ in texts]
+        for own_bos in set(has_bos):
+            rows = [row for row, has in enumerate(has_bos) if has == own_bos]
+            batch = self.pretrained(
+                [texts[row] for row in rows],
+                add_special_tokens=add_special_tokens and not own_bos,
+                truncation=max_length is not None,
+                max_length=max_length,
+                return_attention_mask=False,
+                return_token_type_ids=False,
+                verbose=False,  # the engine's context decides what is too long
+            )
+            for row, token_ids in zip(rows, batch["input_ids"], strict=True):
+                encoded[row] = token_ids
+        return encoded
+
+    def spellings(self, words: Iterable[str]) -> list[list[int]]:
+        """The token sequences of these words, at the start of a text and after a space."""
+        bare = [word.lstrip(" ") or word for word in words]
+        texts = [prefix + word for word in bare for prefix in ("", " ")]
+        distinct = dict.fromkeys(map(tuple, self.encode(texts, add_special_tokens=False)))
+        return [list(token_ids) for token_ids in distinct]
+
+    def _check_streamable(self) -> None:
+        """Detokenizing relies on a token's text being independent of its neighbours."""
+        token_ids = self.pretrained.encode(_PROBE, add_special_tokens=False)
+        whole = self.pretrained.decode(token_ids, clean_up_tokenization_spaces=False)
+        if (streamed := Detokenizer(self.all_pieces).push(token_ids)) != whole:
+            raise CheckpointError(
+                f"this tokenizer's decoder is not supported: token by token it gives {streamed!r} "
+                f"for {whole!r}; pass skip_tokenizer_init=True to work with token ids"
+            )

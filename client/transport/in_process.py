@@ -1,0 +1,101 @@
+"""Runs the core on a thread of this process, where no Ctrl-C lands and no event loop waits."""
+
+import collections
+import contextlib
+import queue
+import socket
+import threading
+from typing import TYPE_CHECKING
+
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.errors import EngineDeadError, ErrorInfo
+from hotloop.protocol.messages import (
+    PROTOCOL_VERSION,
+    ClientMessage,
+    CoreMessage,
+    Failure,
+    Hello,
+    Progress,
+    Ready,
+)
+
+if TYPE_CHECKING:
+    from hotloop.core.engine import EngineCore
+
+_CLIENT = b"local"
+_EXIT_SECONDS = 10
+
+
+class InProcessTransport:
+    """The core starts on `Hello`, so that its imports never race with the tokenizer's."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self._inbox: queue.SimpleQueue[ClientMessage | None] = queue.SimpleQueue()
+        self._outbox: collections.deque[CoreMessage] = collections.deque()
+        self._bell, self._ringer = socket.socketpair()
+        self._bell.setblocking(False)
+        self._ringer.setblocking(False)
+        self.descriptors: tuple[int, ...] = (self._bell.fileno(),)
+        # A daemon, because Python joins other threads before the exit hook that would stop it.
+        self._thread = threading.Thread(
+            target=self._run, args=(args,), name="hotloop-core", daemon=True
+        )
+        self._thread.start()
+
+    def send(self, message: ClientMessage) -> None:
+        self._inbox.put(message)
+
+    def receive(self) -> list[CoreMessage]:
+        try:
+            gone = not self._bell.recv(65536)
+        except BlockingIOError:
+            gone = False
+        except OSError:
+            gone = True
+        messages = [self._outbox.popleft() for _ in range(len(self._outbox))]
+        if gone and not messages:
+            raise EngineDeadError("the engine thread has stopped")
+        return messages
+
+    def hang_up(self) -> None:
+        self._inbox.put(None)
+        with contextlib.suppress(OSError):
+            self._ringer.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
+        if self._thread is not threading.current_thread():  # garbage collection runs anywhere
+            self._thread.join(_EXIT_SECONDS)
+        self._bell.close()
+        self._ringer.close()
+
+    def _run(self, args: EngineArgs) -> None:
+        if not isinstance(self._inbox.get(), Hello):
+            return
+        try:
+            from hotloop.core.engine import EngineCore
+
+            core = EngineCore(args, lambda text: self._post([Progress(text)]))
+            try:
+                self._post([Ready(PROTOCOL_VERSION, core.config)])
+                self._serve(core)
+            finally:
+                core.shutdown()
+        except BaseException as error:
+            self._post([Failure(ErrorInfo.of(error))])
+
+    def _serve(self, core: "EngineCore") -> None:
+        while True:
+            if not self._inbox.empty() or not core.has_work:
+                if (message := self._inbox.get()) is None:
+                    return
+                core.handle(_CLIENT, message)
+            else:
+                core.step()
+            if addressed := core.take_messages():
+                self._post([message for _, message in addressed])
+
+    def _post(self, messages: list[CoreMessage]) -> None:
+        self._outbox.extend(messages)
+        with contextlib.suppress(OSError):  # full, so it is ringing already; or hung up
+            self._ringer.send(b"\0", getattr(socket, "MSG_NOSIGNAL", 0))
