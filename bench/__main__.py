@@ -80,6 +80,13 @@ def draw_chart(args: argparse.Namespace) -> int:
     return 0
 
 
+def time_loop(args: argparse.Namespace) -> int:
+    from bench import loop  # The only command that imports Hotloop into this process.
+
+    print(loop.markdown(args.steps, args.repeats))
+    return 0
+
+
 def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"must be a whole number, got {text!r}")
@@ -143,11 +150,19 @@ def _add_readers(commands: Any) -> None:
         parser.add_argument("--pool", action="store_true", help="use every run, not the latest")
 
 
+def _add_loop(commands: Any) -> None:
+    parser = commands.add_parser("loop", help="time the engine loop against a null executor")
+    parser.set_defaults(command=time_loop)
+    parser.add_argument("--steps", type=_positive, default=1000, help="default: %(default)s")
+    parser.add_argument("--repeats", type=_positive, default=3, help="default: %(default)s")
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench")
     commands = parser.add_subparsers(required=True)
     _add_run(commands)
     _add_readers(commands)
+    _add_loop(commands)
     args = parser.parse_args(argv)
     try:
         return args.command(args)

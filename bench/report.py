@@ -1,5 +1,6 @@
 """Saved results as Markdown tables: Hotloop beside its peer, and beside the hardware limit."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -51,13 +52,13 @@ def compare(records: Iterable[Record], pool: bool = False) -> dict[Setup, list[R
     cells: dict[Setup, dict[tuple[str, str], dict[str, Record]]] = defaultdict(dict)
     for record in sorted(records, key=lambda record: record.run):
         quantization = record.settings.get("quantization") or ""
-        table = cells[Setup(record.device["name"], record.shape, quantization, record.label)]
-        _add(table, record, pool)
+        grid = cells[Setup(record.device["name"], record.shape, quantization, record.label)]
+        _add(grid, record, pool)
     tables = {}
-    for setup, table in cells.items():
+    for setup, grid in cells.items():
         plain = cells.get(setup._replace(label=""), {})
         rows = []
-        for key, by_engine in table.items():
+        for key, by_engine in grid.items():
             peers = {name: record for name, record in plain.get(key, {}).items() if name != OURS}
             if by_engine:
                 rows.append(Row(*key, peers | by_engine))
@@ -65,14 +66,14 @@ def compare(records: Iterable[Record], pool: bool = False) -> dict[Setup, list[R
     return tables
 
 
-def _add(table: dict[tuple[str, str], dict[str, Record]], record: Record, pool: bool) -> None:
+def _add(grid: dict[tuple[str, str], dict[str, Record]], record: Record, pool: bool) -> None:
     """A failure hides the workload's older figures, and a figure hides its older failure."""
-    for (workload, _), by_engine in table.items():
+    for (workload, _), by_engine in grid.items():
         old = by_engine.get(record.engine)
         superseded = old and old.run != record.run and (old.error or (record.error and not pool))
         if workload == record.workload and superseded:
             del by_engine[record.engine]
-    by_engine = table.setdefault((record.workload, record.figure.name if record.figure else ""), {})
+    by_engine = grid.setdefault((record.workload, record.figure.name if record.figure else ""), {})
     old = by_engine.get(record.engine)
     if old and old.figure and (pool or old.run == record.run):
         samples = old.figure.samples + (record.figure.samples if record.figure else [])
@@ -104,10 +105,10 @@ def _section(setup: Setup, rows: list[Row]) -> str:
         *(TITLES[engine] for engine in engines),
         *(f"Against {TITLES[peer]}" for peer in peers),
         "Limit",
-        *(f"{TITLES[engine]}'s share" for engine in engines),
+        *(f"Share of it: {TITLES[engine]}" for engine in engines),
     ]
-    table = _table(header, [_cells(row, engines, peers) for row in rows])
-    return "\n\n".join([f"### {setup.title} on {setup.device}", table, _notes(rows)]).strip()
+    body = table(header, [_cells(row, engines, peers) for row in rows])
+    return "\n\n".join([f"### {setup.title} on {setup.device}", body, _notes(rows)]).strip()
 
 
 def _cells(row: Row, engines: list[str], peers: list[str]) -> list[str]:
@@ -132,13 +133,18 @@ def number(value: float) -> str:
 def _value(record: Record | None) -> str:
     if record is None or record.figure is None:
         return "failed" if record else ""
-    samples, median = record.figure.samples, number(record.figure.median)
+    return spread(record.figure.samples)
+
+
+def spread(samples: list[float]) -> str:
+    """The median, and the range if there is one."""
+    median = number(statistics.median(samples))
     if min(samples) == max(samples):
         return median
     return f"{median} ({number(min(samples))} to {number(max(samples))})"
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
