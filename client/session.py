@@ -4,7 +4,7 @@ import itertools
 import os
 import select
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from hotloop.client.request import Request
 from hotloop.client.sample import NEVER, Sample
@@ -57,17 +57,18 @@ class Session:
             raise
         return self._config
 
-    def submit(self, requests: Iterable[Request], notify: Callable[[Request], object]) -> None:
+    def submit(self, requests: Collection[Request], notify: Callable[[Request], object]) -> None:
         """Start these requests. `notify` is called with one whenever it has an output due."""
         self.check_alive()
-        submitted = []
+        entries = [(request, sample) for request in requests for sample in request.samples]
+        try:
+            self._running.update((entry[1].submitted.id, entry) for entry in entries)
+            self.transport.send(Submit([sample.submitted for _, sample in entries]))
+        except BaseException:
+            self.abort(requests)
+            raise
         for request in requests:
             request.notify = notify
-            for sample in request.samples:
-                self._running[sample.submitted.id] = (request, sample)
-                submitted.append(sample.submitted)
-        if submitted:
-            self.transport.send(Submit(submitted))
 
     def abort(self, requests: Iterable[Request]) -> None:
         """End those of these requests that are still running."""
@@ -163,15 +164,13 @@ class Session:
         sample.add(delta)
         if sample.finish_reason is None:
             return
-        del self._running[delta.id]
-        if delta.finished is None:
+        if delta.finished is None:  # a stop string, which the core knows nothing of
             self._unwanted.append(delta.id)
-        elif sample.finish_reason == "error":
-            info = delta.finished.error
-            error = info.to_exception() if info else RequestFailedError("the engine gave no cause")
-            self._end(request, "error", error)
+        elif delta.finished.error is not None:
+            self._end(request, "error", delta.finished.error.to_exception())
             return
         request.sample_finished()
+        del self._running[delta.id]
 
     def _end(self, request: Request, reason: FinishReason, error: Exception | None = None) -> None:
         if request.finished:

@@ -6,8 +6,8 @@ import zmq
 
 from hotloop.client.transport.core_process import CoreProcess
 from hotloop.protocol.codec import Decoder, Encoder
-from hotloop.protocol.errors import EngineDeadError
-from hotloop.protocol.messages import ClientMessage, CoreMessage
+from hotloop.protocol.errors import EngineDeadError, ProtocolError
+from hotloop.protocol.messages import ClientMessage, CoreMessage, Failure
 
 _POLLIN = int(zmq.POLLIN)  # arithmetic on the enum costs more than the call that it follows
 
@@ -17,6 +17,7 @@ class DealerTransport:
         self._core = core
         self._encoder = Encoder()
         self._decoder: Decoder[CoreMessage] = Decoder(CoreMessage)
+        self._refusals_due = 0
         # `close` may come from another thread, and a ZeroMQ socket does not survive that.
         self._lock = threading.RLock()
         self._context = zmq.Context()
@@ -37,8 +38,9 @@ class DealerTransport:
                 self._socket.send_multipart(frames)
             except BaseException:
                 # After a Ctrl-C between frames, the next message would be joined to this one.
-                # End it here; the core discards what it cannot decode.
+                # An empty frame ends it, and makes exactly one message that the core refuses.
                 if not self._socket.closed:
+                    self._refusals_due += 1
                     self._socket.send(b"")
                 raise
 
@@ -46,7 +48,11 @@ class DealerTransport:
         messages = []
         with self._lock:
             while not self._socket.closed and self._has_message():
-                messages.append(self._decoder.decode(self._socket.recv_multipart()))
+                message = self._decoder.decode(self._socket.recv_multipart())
+                if self._refusals_due and _is_refusal(message):
+                    self._refusals_due -= 1
+                else:
+                    messages.append(message)
         if not messages and self._core.has_gone():
             raise EngineDeadError(self._core.describe_exit())
         return messages
@@ -64,3 +70,7 @@ class DealerTransport:
 
     def _has_message(self) -> bool:
         return bool(int(self._socket.getsockopt(zmq.EVENTS)) & _POLLIN)
+
+
+def _is_refusal(message: CoreMessage) -> bool:
+    return isinstance(message, Failure) and message.error.kind == ProtocolError.__name__
