@@ -1,0 +1,53 @@
+"""The `hotloop` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from hotloop.client.cli import chat, generate
+from hotloop.client.cli.terminal import print_error
+
+_COMMANDS = {"generate": generate, "chat": chat}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A failure is one line on stderr."""
+    options = _parse(sys.argv[1:] if argv is None else list(argv))
+    try:
+        options.run(options)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has left. Without this, Python complains when it flushes stdout at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        print_error(error)
+        return 1
+    return 0
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="hotloop", description="A fast, readable LLM inference engine.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            usage=module.USAGE,
+            help=module.SUMMARY,
+            description=module.SUMMARY,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    if argv and argv[0] in _COMMANDS:
+        # Lets prompts follow flags, which argparse cannot do through a parent parser.
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv)

@@ -1,0 +1,84 @@
+"""Command-line flags for engine arguments and sampling options."""
+
+import argparse
+import dataclasses
+import json
+import types
+import typing
+from typing import Any
+
+from hotloop.protocol.args import EngineArgs, argument_types, choices_of
+from hotloop.protocol.params import SamplingParams
+
+_SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
+    "max_tokens": {"type": int, "help": "The most tokens to generate."},
+    "min_tokens": {"type": int, "help": "The fewest tokens to generate."},
+    "temperature": {"type": float, "help": "0 always takes the likeliest token."},
+    "top_p": {"type": float, "help": "Sample among the tokens that hold this much probability."},
+    "top_k": {"type": int, "help": "Sample among this many of the likeliest tokens."},
+    "min_p": {"type": float, "help": "Drop tokens below this share of the top probability."},
+    "repetition_penalty": {"type": float, "help": "Above 1 discourages tokens seen before."},
+    "stop": {"action": "append", "help": "End at this text. May be given several times."},
+    "ignore_eos": {"action": "store_true", "help": "Go on past an end-of-sequence token."},
+}
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """The model as a positional argument, and a flag for every other field of `EngineArgs`."""
+    model, *fields = dataclasses.fields(EngineArgs)
+    parser.add_argument("model", metavar="MODEL", help=model.metadata["help"])
+    group = parser.add_argument_group("engine")
+    for field in fields:
+        default = "" if field.default is None else f" Default: {field.default}."
+        group.add_argument(
+            _flag(field.name),
+            default=argparse.SUPPRESS,
+            help=(field.metadata["help"] + default).replace("%", "%%"),
+            **_how_to_parse(argument_types()[field.name]),
+        )
+
+
+def engine_args(options: argparse.Namespace) -> EngineArgs:
+    return EngineArgs(**_given(options, argument_types()))
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling", "The defaults are the checkpoint's own.")
+    for name, settings in _SAMPLING_FLAGS.items():
+        group.add_argument(_flag(name), default=argparse.SUPPRESS, **settings)
+
+
+def sampling_params(options: argparse.Namespace, defaults: dict[str, Any]) -> SamplingParams:
+    return SamplingParams(**defaults | _given(options, _SAMPLING_FLAGS))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _given(options: argparse.Namespace, names: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if name in names}
+
+
+def _how_to_parse(kind: Any) -> dict[str, Any]:
+    if choices := choices_of(kind):
+        return {"type": type(choices[0]), "choices": choices}
+    # The first argument of `X | None` and of `Annotated[X, ...]` is X.
+    while typing.get_origin(kind) in (typing.Union, types.UnionType, typing.Annotated):
+        kind = typing.get_args(kind)[0]
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if kind in (int, float):
+        return {"type": kind, "metavar": "N"}
+    if kind in (str, types.NoneType):
+        return {"metavar": "TEXT"}
+    if typing.get_origin(kind) is list:
+        return _how_to_parse(typing.get_args(kind)[0]) | {"nargs": "+"}
+    return {"type": _json, "metavar": "JSON"}
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
