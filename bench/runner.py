@@ -4,8 +4,6 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -48,7 +46,7 @@ class Run:
         return [record for record in results.read([self.out]) if record.run == self.id]
 
     def _start(self, environment: Environment, start: Start, report_capacity: bool) -> bool:
-        """Run a start's workloads, starting anew if one kills the engine. False if it won't."""
+        """Run a start's workloads. False if the engine cannot be started with its settings."""
         record = Record(
             run=self.id,
             shape=self.shape.name,
@@ -61,10 +59,15 @@ class Run:
         caches = environment.cache_state(start.settings)
         if caches == "cold" and {"startup", "load"} & set(start.workloads):
             environment.compile_imports()
-        with self._model_folder(start, record) as model:
+        with tempfile.TemporaryDirectory(prefix="bench-model-") as folder:
+            try:
+                model = self._model_folder(start, record, Path(folder))
+            except (OSError, ValueError) as error:
+                self._fail(record, start.workloads, f"the checkpoint was not written: {error}")
+                return False
             job = Job(
                 record=record,
-                model=model,
+                model=str(model),
                 workloads=start.workloads,
                 repeats=self.repeats,
                 caches=caches,
@@ -72,15 +75,19 @@ class Run:
                 started_file=str(environment.scratch / "started"),
                 report_capacity=report_capacity,
             )
-            while job.workloads:
-                status, remaining = self._launch(environment, job)
-                if not Path(job.started_file).exists():
-                    self._fail(record, remaining, f"the engine did not start (status {status})")
-                    return False
-                environment.mark_warm(start.settings)
-                if status and remaining:
-                    self._fail(record, [remaining.pop(0)], f"the process ended (status {status})")
-                job = replace(job, workloads=remaining, report_capacity=False)
+            return self._finish(environment, job)
+
+    def _finish(self, environment: Environment, job: Job) -> bool:
+        """Run all the job's workloads, in a new process whenever one kills the engine."""
+        while job.workloads:
+            status, remaining = self._launch(environment, job)
+            if not Path(job.started_file).exists():
+                self._fail(job.record, remaining, f"the engine did not start (status {status})")
+                return False
+            environment.mark_warm(job.record.settings)
+            if status and remaining:
+                self._fail(job.record, [remaining.pop(0)], f"the process ended (status {status})")
+            job = replace(job, workloads=remaining, report_capacity=False)
         return True
 
     def _launch(self, environment: Environment, job: Job) -> tuple[int, list[str]]:
@@ -96,20 +103,17 @@ class Run:
         for name in workloads:
             save(self.out, replace(record, workload=name, error=error), sys.stdout)
 
-    @contextmanager
-    def _model_folder(self, start: Start, record: Record) -> Iterator[str]:
-        """The shape's own folder, or a temporary one with the files that this start reads."""
-        if start.settings["skip_tokenizer_init"]:
-            yield str(self.shape.folder)
-            return
-        with tempfile.TemporaryDirectory(prefix="bench-model-") as name:
-            folder = Path(name)
-            shutil.copyfile(self.shape.folder / "config.json", folder / "config.json")
-            checkpoint.write_tokenizer(self.shape, folder)
-            if start.settings["load_format"] != "dummy":
-                shards = checkpoint.write_weights(self.shape, folder)
+    def _model_folder(self, start: Start, record: Record, folder: Path) -> Path:
+        """The shape's own folder, or `folder` once it holds the files that this start reads."""
+        if start.settings["skip_tokenizer_init"] and start.settings["load_format"] == "dummy":
+            return self.shape.folder
+        shutil.copyfile(self.shape.folder / "config.json", folder / "config.json")
+        checkpoint.write_tokenizer(self.shape, folder)
+        if start.settings["load_format"] != "dummy":
+            shards = checkpoint.write_weights(self.shape, folder)
+            if "load" in start.workloads:
                 checkpoint.evict(shards)
                 figure = Figure("plain read", "s", [checkpoint.read_seconds(shards)])
                 save(self.out, replace(record, workload="load", figure=figure), sys.stdout)
                 checkpoint.evict(shards)
-            yield name
+        return folder

@@ -99,6 +99,19 @@ def test_an_engine_that_does_not_start_is_tried_once(run_faulty_peer):
     assert records == [("startup", failure), ("latency", failure)]
 
 
+def test_a_full_disk_fails_the_load_and_not_the_command(tiny_llama, tmp_path, monkeypatch):
+    def no_space(*arguments):
+        raise OSError("no space left")
+
+    monkeypatch.setattr("bench.checkpoint.write_weights", no_space)
+    monkeypatch.setattr(Environment, "compile_imports", lambda self: None)
+    shape = Shape.load(tiny_llama)
+    this = Run(shape, CPU, "", 1, tmp_path / "results.jsonl", None, None)
+    this.measure("hotloop", plan_starts("hotloop", shape, "cpu", ["load"], {}, 0))
+    (record,) = this.records()
+    assert (record.workload, record.error.endswith("no space left")) == ("load", True)
+
+
 def test_a_start_is_named_for_the_state_of_its_caches(run_faulty_peer):
     def caches(**overrides):
         records = run_faulty_peer(["startup"], **overrides)
