@@ -36,14 +36,18 @@ def resolve_config(
     else:
         seqs, tokens = 1024, 16384
     tokens = args.max_num_batched_tokens or tokens
-    if args.batch_invariant:
-        raise ConfigError("batch_invariant=True is not supported")
+    dtype = _dtype(args, model, gpu)
+    if args.batch_invariant and (not gpu or dtype == "float32"):
+        raise ConfigError(
+            f"batch_invariant=True needs a GPU and a 16-bit dtype, not {device.name} and {dtype}: "
+            "the libraries used otherwise sum in an order that depends on the batch"
+        )
     block_size = args.block_size or (64 if gpu else 16)
     vocab = model.vocab_size
     return EngineConfig(
         model=model,
         device=device,
-        dtype=_dtype(args, model, gpu),
+        dtype=dtype,
         kv_groups=(KVGroup("full", tuple(range(model.num_layers)), block_size),),
         max_model_len=_context(args, model, report),
         max_num_seqs=min(args.max_num_seqs or seqs, tokens),  # each needs a token of every step

@@ -53,7 +53,9 @@ class EngineArgs:
     block_size: Literal[1, 2, 4, 8, 16, 32, 64, 128, 256] | None = _arg(
         None, "Tokens in a KV block (64 on a GPU, 16 on a CPU)."
     )
-    kv_cache_dtype: Literal["auto"] = _arg("auto", "The KV cache's type; auto is the model's.")
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = _arg(
+        "auto", "The KV cache's type; auto is the model's."
+    )
     max_num_seqs: Positive | None = _arg(None, "The most requests that run at once.")
     max_num_batched_tokens: Positive | None = _arg(None, "The most tokens that one step computes.")
     enable_prefix_caching: bool = _arg(True, "Reuse the KV blocks of prefixes seen before.")
@@ -64,7 +66,7 @@ class EngineArgs:
     cudagraph_capture_sizes: list[Positive] | None = _arg(
         None, "The batch sizes, in tokens, to capture CUDA graphs for."
     )
-    quantization: None = _arg(None, "Weight quantization.")
+    quantization: Literal["fp8"] | None = _arg(None, "Quantize the weights while loading them.")
     load_format: LoadFormat = _arg("auto", "dummy draws random weights and reads none.")
     skip_tokenizer_init: bool = _arg(False, "Load no tokenizer: token ids in, token ids out.")
     trust_remote_code: bool = _arg(False, "Allow a tokenizer that ships its own Python code.")

@@ -1,0 +1,216 @@
+"""Causal attention over the paged KV cache, for prefill and decode alike.
+
+One program takes one work item (see `attention_work`) and one KV head. Its tile's rows are the
+item's tokens times the query heads of that KV head, so each key is read once for the whole group.
+`attention_torch` has the torch version.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hotloop.kernels import runtime
+from hotloop.kernels.runtime import await_previous, tl, triton
+
+ITEM_FIELDS = 5
+"""Row of the block table, first token in the batch, tokens (0 pads the list), part, parts."""
+
+
+class AttentionTiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    whole_tiles: bool = False
+    """Keys that every row sees get a loop of their own, without masks."""
+    tma: bool = False
+
+
+class SplitScratch(NamedTuple):
+    """Where the parts of a split context meet. Split items come first in their list."""
+
+    outputs: Tensor
+    """float32 [items, kv_heads, rows, padded head size]"""
+    log_sums: Tensor
+    """float32 [items, kv_heads, rows]"""
+    arrivals: Tensor
+    """int32 [items, kv_heads], zero between launches"""
+
+
+def attend_triton(
+    queries: Tensor,
+    cache: Tensor,
+    out: Tensor,
+    block_table: Tensor,
+    positions: Tensor,
+    items: Tensor,
+    scale: float,
+    tiles: AttentionTiles,
+    scratch: SplitScratch | None = None,
+) -> None:
+    """Write the tokens that `items` [count, ITEM_FIELDS] cover into out [tokens, heads * size].
+
+    queries: [tokens, heads, size]. cache: [blocks, 2, kv_heads, block_size, size].
+    block_table: [rows, blocks of a row]. positions: [tokens].
+    """
+    _, _, kv_heads, block_size, size = cache.shape
+    padded = max(runtime.power_of_two(size), 16)
+    runtime.launch(
+        _attend,
+        (items.shape[0] * kv_heads,),
+        *(queries, cache),
+        runtime.tiled(cache.view(-1, size), tiles.keys, padded) if tiles.tma else None,
+        *(out, block_table, positions, items, *(scratch or (None, None, None))),
+        *(scale * math.log2(math.e), block_table.stride(0)),
+        QUERY_STRIDE=queries.stride(0),
+        KV_HEADS=kv_heads,
+        GROUP=queries.shape[1] // kv_heads,
+        SIZE=size,
+        BLOCK_SIZE=block_size,
+        FIELDS=ITEM_FIELDS,
+        WHOLE_TILES=tiles.whole_tiles,
+        TILE_M=tiles.rows,
+        TILE_N=tiles.keys,
+        TILE_D=padded,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+
+
+@triton.jit
+def _fetch(
+    cache, cache_tiles, blocks, head, start, end,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_D: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Keys and values from `start`. Memory past `end` may hold anything, NaN too, so it is masked."""
+    TO_VALUES: tl.constexpr = KV_HEADS * BLOCK_SIZE
+    n = tl.arange(0, TILE_N)
+    d = tl.arange(0, TILE_D)[None, :]
+    if TILE_N <= BLOCK_SIZE:
+        block = tl.load(blocks + start // BLOCK_SIZE)
+        first = (block * 2 * KV_HEADS + head) * BLOCK_SIZE + start % BLOCK_SIZE
+        at = cache + first.to(tl.int64) * SIZE + (n[:, None] * SIZE + d)
+    else:
+        block = tl.load(blocks + (start + n) // BLOCK_SIZE, start + n < end, 0).to(tl.int64)
+        at = (
+            cache
+            + ((block * 2 * KV_HEADS + head) * BLOCK_SIZE + n % BLOCK_SIZE)[:, None] * SIZE
+            + d
+        )
+
+    if cache_tiles is not None and not MASKED:
+        keys, values = cache_tiles.load([first, 0]), cache_tiles.load([first + TO_VALUES, 0])
+    elif MASKED or SIZE < TILE_D:
+        inside = (start + n[:, None] < end) & (d < SIZE)
+        keys, values = tl.load(at, inside, 0.0), tl.load(at + TO_VALUES * SIZE, inside, 0.0)
+    else:
+        keys, values = tl.load(at), tl.load(at + TO_VALUES * SIZE)
+    return keys, values
+
+
+@triton.jit
+def _absorb(q, keys, values, visible, scale, peak, mass, total):
+    """One step of the online softmax, in base 2."""
+    scores = tl.dot(q, keys.to(q.dtype).T, input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
+    fade = tl.exp2(peak - new_peak)
+    mass = tl.fma(mass, fade, tl.sum(weights, 1))
+    total *= fade[:, None]
+    total = tl.dot(weights.to(q.dtype), values.to(q.dtype), total, input_precision="ieee")
+    return new_peak, mass, total
+
+
+@triton.jit
+def _merge(outputs, log_sums, first, parts, used, KV_HEADS: tl.constexpr, TILE_D: tl.constexpr):
+    """The weighted mean of a split context's parts, in an order that never varies."""
+    TILE_M: tl.constexpr = used.shape[0]
+    peak = tl.full((TILE_M,), -1e30, tl.float32)
+    mass = tl.zeros((TILE_M,), tl.float32)
+    total = tl.zeros((TILE_M, TILE_D), tl.float32)
+    for base in range(0, parts, 4):
+        for step in tl.static_range(4):  # unrolled, to have several loads in flight
+            at = (first + (base + step) * KV_HEADS) * TILE_M + tl.arange(0, TILE_M)
+            there = used & (base + step < parts)
+            log_sum = tl.load(log_sums + at, there, float("-inf"), cache_modifier=".cg")
+            cells = outputs + at[:, None] * TILE_D + tl.arange(0, TILE_D)[None, :]
+            output = tl.load(cells, there[:, None], 0.0, cache_modifier=".cg")
+            new_peak = tl.maximum(peak, log_sum)
+            fade, weight = tl.exp2(peak - new_peak), tl.exp2(log_sum - new_peak)
+            peak, mass = new_peak, mass * fade + weight
+            total = total * fade[:, None] + output * weight[:, None]
+    return total / tl.maximum(mass, 1e-30)[:, None]
+
+
+@triton.jit
+def _attend(
+    queries, cache, cache_tiles, out, block_table, positions, items,
+    outputs, log_sums, arrivals, scale, table_stride,
+    QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, FIELDS: tl.constexpr, WHOLE_TILES: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_D: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    program = tl.program_id(0)
+    head = program % KV_HEADS
+    item = items + program // KV_HEADS * FIELDS
+    blocks = block_table + tl.load(item).to(tl.int64) * table_stride
+    first_token, tokens = tl.load(item + 1), tl.load(item + 2)
+    part, parts = tl.load(item + 3), tl.load(item + 4)
+    first_position = tl.load(positions + first_token)
+    await_previous(PDL)
+    if tokens == 0:
+        return
+
+    m = tl.arange(0, TILE_M)
+    d = tl.arange(0, TILE_D)[None, :]
+    used = m // GROUP < tokens
+    inside = used[:, None] & (d < SIZE)
+    token = (first_token + m // GROUP).to(tl.int64)[:, None]
+    column = (head * GROUP + m % GROUP)[:, None] * SIZE + d
+    q = tl.load(queries + token * QUERY_STRIDE + column, inside, 0.0)
+
+    begin, end = 0, first_position + tokens
+    if outputs is not None:
+        span = tl.cdiv(tl.cdiv(end, TILE_N), parts) * TILE_N
+        begin, end = part * span, tl.minimum(end, (part + 1) * span)
+    peak = tl.full((TILE_M,), -1e30, tl.float32)
+    mass = tl.zeros((TILE_M,), tl.float32)
+    total = tl.zeros((TILE_M, TILE_D), tl.float32)
+    if WHOLE_TILES:
+        seen_by_all = tl.maximum(tl.minimum(first_position + 1, end) // TILE_N * TILE_N, begin)
+        for start in range(begin, seen_by_all, TILE_N):
+            keys, values = _fetch(
+                cache, cache_tiles, blocks, head, start, end,
+                KV_HEADS, SIZE, BLOCK_SIZE, TILE_N, TILE_D, False,
+            )  # fmt: skip
+            peak, mass, total = _absorb(q, keys, values, None, scale, peak, mass, total)
+        begin = seen_by_all
+    last_seen = tl.minimum(first_position + m // GROUP, end - 1)[:, None]
+    for start in tl.range(begin, end, TILE_N, num_stages=1 if WHOLE_TILES else None):
+        keys, values = _fetch(
+            cache, cache_tiles, blocks, head, start, end,
+            KV_HEADS, SIZE, BLOCK_SIZE, TILE_N, TILE_D, True,
+        )  # fmt: skip
+        visible = start + tl.arange(0, TILE_N)[None, :] <= last_seen
+        peak, mass, total = _absorb(q, keys, values, visible, scale, peak, mass, total)
+    mass = tl.maximum(mass, 1e-30)  # a part may hold no key that a row sees
+    total *= (1 / mass)[:, None]
+
+    if outputs is not None:  # noqa: SIM102 (this test is made at compile time, the next is not)
+        if parts > 1:
+            # Every part leaves its result. The last to arrive merges them, saving a launch.
+            tl.store(outputs + (program * TILE_M + m)[:, None] * TILE_D + d, total, used[:, None])
+            tl.store(log_sums + program * TILE_M + m, peak + tl.log2(mass), used)
+            first = program - part * KV_HEADS
+            tl.debug_barrier()
+            if tl.atomic_add(arrivals + first, 1, sem="acq_rel") < parts - 1:
+                return
+            tl.store(arrivals + first, 0)
+            total = _merge(outputs, log_sums, first, parts, used, KV_HEADS, TILE_D)
+    tl.store(out + token * KV_HEADS * GROUP * SIZE + column, total.to(q.dtype), inside)

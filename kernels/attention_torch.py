@@ -1,0 +1,75 @@
+"""The torch version of paged attention: requests of like lengths are padded into one batch."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hotloop.kernels.attention_work import Entries, HeadLayout
+
+_MOST_KEYS = 1 << 15
+"""Bounds the keys gathered at once, beyond one request's, since requests may share a prefix."""
+
+
+class PaddedBatch(NamedTuple):
+    """Padding repeats a request's last token or key, so unused memory is never read."""
+
+    tokens: Tensor
+    """[requests, queries]"""
+    vectors: Tensor
+    """[2 * requests * kv_heads * keys]: each key, then each value, as a row of the flat cache."""
+    mask: Tensor
+    """[requests, 1, queries, keys], to be added to the scores."""
+
+
+def pad_batches(
+    entries: Entries, block_table: Tensor, positions: Tensor, layout: HeadLayout
+) -> list[PaddedBatch]:
+    """The indices that every layer of a step shares."""
+    lengths = entries.starts + entries.counts
+    kinds = np.ceil(np.log2(entries.counts)) * 100 + np.ceil(2 * np.log2(lengths.clip(min=64)))
+    batches = []
+    for kind in np.unique(kinds):
+        members = np.flatnonzero(kinds == kind)
+        most = max(_MOST_KEYS // int(lengths[members].max()), 1)
+        for start in range(0, len(members), most):
+            chosen = Entries(*(a[members[start : start + most]] for a in entries))
+            batches.append(_pad(chosen, block_table, positions, layout))
+    return batches
+
+
+def _pad(entries: Entries, table: Tensor, positions: Tensor, layout: HeadLayout) -> PaddedBatch:
+    device = positions.device
+    rows, _, counts, firsts = (torch.from_numpy(a).to(device).long()[:, None] for a in entries)
+    tokens = firsts + torch.arange(int(counts.max()), device=device).minimum(counts - 1)
+    seen = positions[tokens].long()
+    key = torch.arange(int(seen.max()) + 1, device=device)
+    mask = torch.where(key <= seen[:, None, :, None], 0.0, -torch.inf).to(layout.dtype)
+    key = key.minimum(seen[:, -1:])
+    blocks = table[rows, key // layout.block_size].long()
+    heads = torch.arange(2 * layout.kv_heads, device=device).view(2, 1, -1, 1)
+    pages = blocks[:, None] * 2 * layout.kv_heads + heads
+    vectors = pages * layout.block_size + (key % layout.block_size)[:, None]
+    return PaddedBatch(tokens, vectors.flatten(), mask)
+
+
+def attend_torch(
+    queries: Tensor, cache: Tensor, out: Tensor, batches: list[PaddedBatch], scale: float
+) -> None:
+    """The arguments are those of `attend_triton`."""
+    _, _, kv_heads, _, size = cache.shape
+    for tokens, vectors, mask in batches:
+        requests, count = tokens.shape
+        gathered = cache.view(-1, size).index_select(0, vectors).to(queries.dtype)
+        keys, values = gathered.view(2, requests, kv_heads, -1, size)
+        q = queries[tokens]
+        if count == 1:  # a group's heads act as the queries of their one KV head
+            q = q.view(requests, kv_heads, -1, size)
+            result = F.scaled_dot_product_attention(q, keys, values, mask, scale=scale)
+        else:
+            result = F.scaled_dot_product_attention(
+                q.transpose(1, 2), keys, values, mask, scale=scale, enable_gqa=True
+            ).transpose(1, 2)
+        out[tokens] = result.reshape(requests, count, -1)

@@ -1,0 +1,130 @@
+"""Cuts a batch into work items of even cost for the attention kernel, and chooses its tiles."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from hotloop.kernels.attention import ITEM_FIELDS, AttentionTiles, SplitScratch
+from hotloop.kernels.runtime import Target, ceil_div, power_of_two
+
+
+class Entries(NamedTuple):
+    """A batch, as one array element for each request, in the order of their tokens."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    """Upper bounds of the first positions. They only balance work."""
+    counts: np.ndarray
+    firsts: np.ndarray
+    """Where each request's tokens begin in the batch."""
+
+
+class HeadLayout(NamedTuple):
+    heads: int
+    kv_heads: int
+    size: int
+    block_size: int
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+
+
+class WorkPlanner:
+    """Decodes and short chunks get narrow tiles, with long contexts split. Prefills get wide ones.
+
+    With `fixed_order` there is one kind of tile and no splitting, so that a token's result does
+    not depend on how it was batched.
+    """
+
+    def __init__(self, layout: HeadLayout, target: Target, fixed_order: bool = False) -> None:
+        self.layout = layout
+        self.group = layout.heads // layout.kv_heads
+        self.narrow, self.wide = _choose_tiles(layout, target, fixed_order)
+        self.fill = 0 if fixed_order else ceil_div(2 * target.multiprocessors, layout.kv_heads)
+        """Items that it takes to occupy the GPU."""
+        self.least_part = 128
+        """Keys below which a further part costs more than it saves."""
+
+    def most_narrow(self, tokens: int, requests: int) -> int:
+        """The most narrow items that a batch within these bounds can have."""
+        return min(tokens, max(requests, self.fill)) + self.fill
+
+    def most_wide(self, tokens: int, prefills: int) -> int:
+        per_narrow, per_wide = self.narrow.rows // self.group, self.wide.rows // self.group
+        if tokens <= max(per_narrow, self.fill):
+            return 0
+        return tokens // per_wide + min(prefills, tokens // (per_narrow + 1))
+
+    def scratch(self, device: torch.device) -> SplitScratch | None:
+        if not self.fill:
+            return None
+        shape = (2 * self.fill, self.layout.kv_heads, self.narrow.rows)
+        return SplitScratch(
+            torch.empty((*shape, max(power_of_two(self.layout.size), 16)), device=device),
+            torch.empty(shape, device=device),
+            torch.zeros(shape[:2], dtype=torch.int32, device=device),
+        )
+
+    def plan(self, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
+        """The narrow and the wide items, each [count, ITEM_FIELDS], the longest first."""
+        per_tile = self.narrow.rows // self.group
+        tiles = -(-entries.counts // per_tile)
+        if tiles.sum() <= max(len(tiles), self.fill):
+            return self._split(*_cut(entries, per_tile)), _NO_ITEMS
+        short = tiles == 1
+        narrow = self._split(*_cut(Entries(*(a[short] for a in entries)), per_tile))
+        wide, _ = _cut(Entries(*(a[~short] for a in entries)), self.wide.rows // self.group)
+        return narrow, wide
+
+    def _split(self, items: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        if not self.fill or not len(items):
+            return items
+        share = max(ceil_div(int(lengths.sum()), self.fill), self.least_part)
+        if 2 * lengths[0] < 3 * share:
+            return items
+        parts = np.maximum((lengths + share // 2) // share, 1)
+        items[:, 4] = parts
+        items = items.repeat(parts, axis=0)
+        items[:, 3] = _indices_within(parts)
+        return items
+
+
+_NO_ITEMS = np.empty((0, ITEM_FIELDS), np.int32)
+
+
+def _cut(entries: Entries, per_tile: int) -> tuple[np.ndarray, np.ndarray]:
+    """Items of at most `per_tile` tokens and their context lengths, the longest first."""
+    rows, starts, counts, firsts = entries
+    if len(counts) and counts.max() > per_tile:
+        tiles = -(-counts // per_tile)
+        offsets = _indices_within(tiles) * per_tile
+        rows, starts, counts, firsts = (a.repeat(tiles) for a in entries)
+        starts, firsts = starts + offsets, firsts + offsets
+        counts = np.minimum(counts - offsets, per_tile)
+    items = np.empty((len(rows), ITEM_FIELDS), np.int32)
+    items[:, 0], items[:, 1], items[:, 2], items[:, 3:] = rows, firsts, counts, (0, 1)
+    lengths = starts + counts
+    order = (-lengths).argsort(kind="stable")
+    return items[order], lengths[order]
+
+
+def _indices_within(sizes: np.ndarray) -> np.ndarray:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    ends = sizes.cumsum()
+    return np.arange(ends[-1]) - (ends - sizes).repeat(sizes)
+
+
+def _choose_tiles(
+    layout: HeadLayout, target: Target, fixed_order: bool
+) -> tuple[AttentionTiles, AttentionTiles]:
+    group = power_of_two(layout.heads // layout.kv_heads)
+    head_bytes = power_of_two(layout.size) * layout.dtype.itemsize
+    roomy = head_bytes <= 256 and target.shared_bytes >= 160 * 1024
+    keys = 64 if roomy else 32 if head_bytes <= 512 else 16
+    aligned = layout.size * layout.cache_dtype.itemsize % 16 == 0
+    tma = target.hopper and keys <= layout.block_size and aligned
+    rows = 128 if roomy and not fixed_order else 64 if head_bytes <= 512 else 32
+    wide = AttentionTiles(max(rows, group), keys, 4, 3 if roomy else 2, True, tma)
+    if fixed_order:
+        return wide, wide
+    return AttentionTiles(max(16, group), keys, 4, 3 if roomy else 2), wide

@@ -1,0 +1,148 @@
+"""QK-norm, rotary embedding and the KV cache write, in one pass over the QKV product."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotloop.kernels import runtime
+from hotloop.kernels.operands import FP8, FP8_MAX, Norm
+from hotloop.kernels.runtime import await_previous, tl, triton
+
+
+class HeadTransform(NamedTuple):
+    """What happens to each query and key head before attention."""
+
+    cos_sin: Tensor | None = None
+    """float32 [positions, head_size]: the cosines, then the sines. Halves of a head are paired."""
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+def rope_and_cache(
+    qkv: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, transform: HeadTransform
+) -> Tensor:
+    """Write keys and values to the cache, and return the queries [tokens, heads, head_size].
+
+    qkv: [tokens, (heads + 2 * kv_heads) * head_size]; the queries are transformed in place.
+    cache: [blocks, 2, kv_heads, block_size, head_size].
+    positions, slots: [tokens]. A slot is block * block_size + offset, or -1 for padding.
+    """
+    version = rope_and_cache_triton if runtime.target_of(qkv.device) else rope_and_cache_torch
+    heads = qkv.view(qkv.shape[0], -1, cache.shape[4])
+    version(heads, cache, positions, slots, transform)
+    return heads[:, : heads.shape[1] - 2 * cache.shape[2]]
+
+
+def rope_and_cache_torch(
+    heads: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, transform: HeadTransform
+) -> None:
+    _, _, kv_heads, block_size, size = cache.shape
+    num_queries = heads.shape[1] - 2 * kv_heads
+    x = heads[:, :-kv_heads].float()
+    if transform.query_norm and transform.key_norm:
+        x = x * x.square().mean(2, keepdim=True).add_(transform.query_norm.eps).rsqrt_()
+        x[:, :num_queries] *= transform.query_norm.gain
+        x[:, num_queries:] *= transform.key_norm.gain
+    if transform.cos_sin is not None:
+        cos, sin = transform.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=2)
+        low, high = x.chunk(2, dim=2)
+        x = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=2)
+    heads[:, :-kv_heads] = x
+
+    entries = heads[:, num_queries:].view(-1, 2, kv_heads, size)
+    if cache.dtype == FP8:
+        entries = entries.clamp(-FP8_MAX, FP8_MAX)
+    if slots[-1] < 0:  # padding comes last
+        entries, slots = entries[slots >= 0], slots[slots >= 0]
+    cache[slots // block_size, :, :, slots % block_size] = entries.to(cache.dtype)
+
+
+def rope_and_cache_triton(
+    heads: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, transform: HeadTransform
+) -> None:
+    _, _, kv_heads, block_size, size = cache.shape
+    cos_sin, query_norm, key_norm = transform
+    num_queries = heads.shape[1] - 2 * kv_heads
+    runtime.launch(
+        _rope_and_cache,
+        (heads.shape[0],),
+        *(heads, cache, positions, slots, cos_sin),
+        *((query_norm.gain, key_norm.gain) if query_norm and key_norm else (None, None)),
+        query_norm.eps if query_norm else 0.0,
+        HEADS=num_queries,
+        KV_HEADS=kv_heads,
+        SIZE=size,
+        BLOCK_SIZE=block_size,
+        LARGEST=FP8_MAX if cache.dtype == FP8 else 0.0,
+        TILE_Q=runtime.power_of_two(num_queries),
+        TILE_KV=runtime.power_of_two(kv_heads),
+        TILE_HALF=runtime.power_of_two(size // 2),
+    )
+
+
+@triton.jit
+def _load_halves(at, inside, SIZE: tl.constexpr):
+    low = tl.load(at, inside, 0.0).to(tl.float32)
+    high = tl.load(at + SIZE // 2, inside, 0.0).to(tl.float32)
+    return low, high
+
+
+@triton.jit
+def _store_halves(at, low, high, inside, SIZE: tl.constexpr, LARGEST: tl.constexpr):
+    if LARGEST > 0:
+        low, high = tl.clamp(low, -LARGEST, LARGEST), tl.clamp(high, -LARGEST, LARGEST)
+    tl.store(at, low.to(at.dtype.element_ty), inside)
+    tl.store(at + SIZE // 2, high.to(at.dtype.element_ty), inside)
+
+
+@triton.jit
+def _normalize(low, high, gain_low, gain_high, eps, SIZE: tl.constexpr):
+    factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + eps)[:, None]
+    return low * factor * gain_low, high * factor * gain_high
+
+
+@triton.jit
+def _rope_and_cache(
+    qkv, cache, positions, slots, cos_sin, query_gain, key_gain, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    LARGEST: tl.constexpr, TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, TILE_HALF: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    d = tl.arange(0, TILE_HALF)[None, :]
+    query_head = tl.arange(0, TILE_Q)[:, None]
+    kv_head = tl.arange(0, TILE_KV)[:, None]
+    in_half = d < SIZE // 2
+    in_q, in_kv = in_half & (query_head < HEADS), in_half & (kv_head < KV_HEADS)
+    slot = tl.load(slots + token).to(tl.int64)
+    if cos_sin is not None:
+        position = tl.load(positions + token).to(tl.int64)
+        cos, sin = _load_halves(cos_sin + position * SIZE + d, in_half, SIZE)
+    if query_gain is not None:
+        q_gain_low, q_gain_high = _load_halves(query_gain + d, in_half, SIZE)
+        k_gain_low, k_gain_high = _load_halves(key_gain + d, in_half, SIZE)
+    await_previous(PDL)
+
+    first = qkv + token * (HEADS + 2 * KV_HEADS) * SIZE + d
+    q_low, q_high = _load_halves(first + query_head * SIZE, in_q, SIZE)
+    k_low, k_high = _load_halves(first + (HEADS + kv_head) * SIZE, in_kv, SIZE)
+    v_low, v_high = _load_halves(first + (HEADS + KV_HEADS + kv_head) * SIZE, in_kv, SIZE)
+    if query_gain is not None:
+        q_low, q_high = _normalize(q_low, q_high, q_gain_low, q_gain_high, eps, SIZE)
+        k_low, k_high = _normalize(k_low, k_high, k_gain_low, k_gain_high, eps, SIZE)
+    if cos_sin is not None:
+        q_low, q_high = q_low * cos - q_high * sin, q_high * cos + q_low * sin
+        k_low, k_high = k_low * cos - k_high * sin, k_high * cos + k_low * sin
+    if cos_sin is not None or query_gain is not None:
+        # Small tiles are held by several threads at once: all must have read before any writes.
+        tl.debug_barrier()
+        _store_halves(first + query_head * SIZE, q_low, q_high, in_q, SIZE, 0.0)
+
+    page = slot // BLOCK_SIZE * 2 * KV_HEADS + kv_head
+    keys = cache + (page * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + d
+    values = keys + KV_HEADS * BLOCK_SIZE * SIZE
+    _store_halves(keys, k_low, k_high, in_kv & (slot >= 0), SIZE, LARGEST)
+    _store_halves(values, v_low, v_high, in_kv & (slot >= 0), SIZE, LARGEST)

@@ -1,0 +1,71 @@
+"""The layout of the per-request tables that live on the device. A request owns one row of each."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotloop.kernels.runtime import tl, triton
+
+# Columns of `RowState.params`. The first six hold the bits of a float32.
+TEMPERATURE = tl.constexpr(0)
+"""0 for greedy decoding."""
+TOP_P = tl.constexpr(1)
+MIN_P = tl.constexpr(2)
+REPETITION_PENALTY = tl.constexpr(3)
+FREQUENCY_PENALTY = tl.constexpr(4)
+PRESENCE_PENALTY = tl.constexpr(5)
+TOP_K = tl.constexpr(6)
+"""0 keeps every token."""
+SEED_LOW = tl.constexpr(7)
+SEED_HIGH = tl.constexpr(8)
+PROMPT_LEN = tl.constexpr(9)
+NUM_RULES = tl.constexpr(10)
+HAS_ALLOWED = tl.constexpr(11)
+NUM_PARAMS = tl.constexpr(12)
+
+# A rule adds a bias to one token's logit, while the row is shorter than UNTIL and its generated
+# tokens end with a prefix (often empty). Logit biases, min_tokens and bad words are all rules.
+RULE_TOKEN = tl.constexpr(0)
+RULE_BIAS = tl.constexpr(1)
+RULE_UNTIL = tl.constexpr(2)
+RULE_PREFIX_START = tl.constexpr(3)
+RULE_PREFIX_LEN = tl.constexpr(4)
+RULE_FIELDS = tl.constexpr(5)
+
+
+class RowState(NamedTuple):
+    """All int32. Row strides are multiples of 16, so that they never call for a new variant."""
+
+    tokens: Tensor
+    """[rows, context]"""
+    computed: Tensor
+    """[rows]: tokens whose KV is cached. When a row is sampled, also the new token's position."""
+    block_tables: Tensor
+    """[groups, rows, blocks of a row]"""
+    params: Tensor
+    """[rows, NUM_PARAMS]"""
+    rules: Tensor
+    """[rows, most rules * RULE_FIELDS]"""
+    rule_prefixes: Tensor
+    """[rows, most prefix tokens]"""
+    allowed: Tensor
+    """[rows, vocabulary / 32]: one bit for each token, if HAS_ALLOWED."""
+
+    def ints(self, rows: Tensor, column: tl.constexpr) -> Tensor:
+        return self.params[rows, column.value]
+
+    def floats(self, rows: Tensor, column: tl.constexpr) -> Tensor:
+        return self.params.view(torch.float32)[rows, column.value]
+
+
+@triton.jit
+def int_param(params, row, COLUMN: tl.constexpr):
+    return tl.load(params + row * NUM_PARAMS + COLUMN)
+
+
+@triton.jit
+def float_param(params, row, COLUMN: tl.constexpr):
+    return tl.load(params + row * NUM_PARAMS + COLUMN).to(tl.float32, bitcast=True)

@@ -1,0 +1,91 @@
+"""Applies each request's allowed tokens and rules (see `row_state`) to its logits."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from hotloop.kernels import row_state as col
+from hotloop.kernels import runtime
+from hotloop.kernels.row_state import RowState, int_param
+from hotloop.kernels.runtime import await_previous, tl, triton
+
+
+def apply_rules(logits: Tensor, rows: Tensor, state: RowState) -> None:
+    """Edit float32 logits [batch, vocabulary] in place. rows: [batch]."""
+    version = apply_rules_triton if runtime.target_of(logits.device) else apply_rules_torch
+    version(logits, rows, state)
+
+
+def apply_rules_torch(logits: Tensor, rows: Tensor, state: RowState) -> None:
+    device = logits.device
+    (limited,) = state.ints(rows, col.HAS_ALLOWED).nonzero(as_tuple=True)
+    if len(limited):
+        token = torch.arange(logits.shape[1], device=device)
+        bits = state.allowed[rows[limited]][:, token // 32] >> (token % 32) & 1
+        logits[limited] = logits[limited].masked_fill(bits == 0, -torch.inf)
+
+    counts = state.ints(rows, col.NUM_RULES)
+    if not (most := int(counts.max())):
+        return
+    entry, index = (torch.arange(most, device=device) < counts[:, None]).nonzero(as_tuple=True)
+    row = rows[entry]
+    fields = torch.arange(col.RULE_FIELDS.value, device=device)[:, None]
+    token, bias, until, start, size = state.rules[row, index * len(fields) + fields]
+    length = state.computed[row]
+    active = (length < until) & (size <= length - state.ints(row, col.PROMPT_LEN))
+    for i in range(int(size.max())):
+        compared = active & (i < size)
+        expected = state.rule_prefixes[row, (start + i) * compared]
+        active &= ~compared | (expected == state.tokens[row, (length - size + i) * compared])
+    edits = bias.view(torch.float32)[active]
+    logits.index_put_((entry[active], token[active].long()), edits, accumulate=True)
+
+
+def apply_rules_triton(logits: Tensor, rows: Tensor, state: RowState) -> None:
+    tables = (state.tokens, state.rules, state.rule_prefixes, state.allowed)
+    runtime.launch(
+        _apply_rules,
+        (logits.shape[0],),
+        *(logits, rows, state.params, state.computed, *tables),
+        *(table.stride(0) for table in tables),
+        VOCAB=logits.shape[1],
+        BLOCK=2048,
+        RULE_BLOCK=256,
+        num_warps=8,
+    )
+
+
+@triton.jit
+def _apply_rules(
+    logits, rows, params, computed, tokens, rules, prefixes, allowed,
+    token_stride, rule_stride, prefix_stride, allowed_stride,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, RULE_BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    await_previous(PDL)
+    logits += tl.program_id(0).to(tl.int64) * VOCAB
+    row = tl.load(rows + tl.program_id(0)).to(tl.int64)
+
+    # The two stages need no barrier: a masked logit is -inf whether a bias comes before or after.
+    if int_param(params, row, col.HAS_ALLOWED) != 0:
+        for start in range(0, VOCAB, BLOCK):
+            token = start + tl.arange(0, BLOCK)
+            word = tl.load(allowed + row * allowed_stride + token // 32, token < VOCAB, -1)
+            tl.store(logits + token, float("-inf"), (word >> (token % 32) & 1) == 0)
+
+    count = int_param(params, row, col.NUM_RULES)
+    length = tl.load(computed + row)
+    generated = length - int_param(params, row, col.PROMPT_LEN)
+    for start in range(0, count, RULE_BLOCK):
+        index = start + tl.arange(0, RULE_BLOCK)
+        rule = rules + row * rule_stride + index * col.RULE_FIELDS
+        size = tl.load(rule + col.RULE_PREFIX_LEN, index < count, 0)
+        active = (length < tl.load(rule + col.RULE_UNTIL, index < count, 0)) & (size <= generated)
+        prefix = prefixes + row * prefix_stride + tl.load(rule + col.RULE_PREFIX_START, active, 0)
+        recent = tokens + row * token_stride + length - size
+        for i in range(tl.max(tl.where(active, size, 0))):
+            compared = active & (i < size)
+            active &= tl.load(prefix + i, compared, 0) == tl.load(recent + i, compared, 0)
+        bias = tl.load(rule + col.RULE_BIAS, active, 0).to(tl.float32, bitcast=True)
+        target = tl.load(rule + col.RULE_TOKEN, active, 0)
+        tl.atomic_add(logits + target, bias, active, sem="relaxed")

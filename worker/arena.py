@@ -1,0 +1,42 @@
+"""Arenas: single allocations that many tensors are carved from, at addresses that never change."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hotloop.worker.device import needing
+
+_ALIGNMENT = 256
+
+
+def carve(shapes: Sequence[Tensor], device: torch.device, purpose: str) -> list[Tensor]:
+    """Uninitialized tensors like the given meta tensors, all in one allocation."""
+    sizes = [-(-like.nbytes // _ALIGNMENT) * _ALIGNMENT for like in shapes]
+    with needing(sum(sizes), purpose, device):
+        arena = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+    return [
+        piece[: like.nbytes].view(like.dtype).view(like.shape)
+        for like, piece in zip(shapes, arena.split(sizes), strict=True)
+    ]
+
+
+def materialize(model: nn.Module, dtype: torch.dtype, device: torch.device) -> int:
+    """Give memory to a model built on the meta device, and return how many bytes it took.
+
+    Parameters declared as float32 take the model's `dtype`. Shared ones stay shared.
+    """
+    planned: dict[Tensor, Tensor] = {buffer: buffer for buffer in model.buffers()}
+    for weight in model.parameters():
+        kind = dtype if weight.dtype == torch.float32 else weight.dtype
+        planned[weight] = torch.empty(weight.shape, dtype=kind, device="meta")
+    tensors = carve(list(planned.values()), device, "the model")
+    real = {
+        old: nn.Parameter(new, requires_grad=False) if isinstance(old, nn.Parameter) else new
+        for old, new in zip(planned, tensors, strict=True)
+    }
+    for module in model.modules():
+        held = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        for name, old in held:
+            setattr(module, name, real[old])
+    return sum(tensor.nbytes for tensor in tensors)

@@ -1,0 +1,119 @@
+"""Attention backends: each prepares one KV group's share of a step, once for all its layers."""
+
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from hotloop.kernels.attention import ITEM_FIELDS, attend_triton
+from hotloop.kernels.attention_torch import attend_torch, pad_batches
+from hotloop.kernels.attention_work import Entries, HeadLayout, WorkPlanner
+from hotloop.protocol.config import EngineConfig
+from hotloop.worker.batch import Attend
+from hotloop.worker.tables import Tables
+
+Grid = tuple[int, ...]
+"""All that a backend's launches depend on, and so part of what identifies a CUDA graph."""
+
+# Unused items cost time too, so a graph that has room for prefills has room for only so many
+# requests. A batch with more is long enough to hide an eager launch.
+_DECODES_BESIDE_PREFILLS = 256
+_PREFILLS_IN_A_GRAPH = 16
+
+
+class AttentionBackend(Protocol):
+    least_grid: Grid
+    """The smallest grid that launches every kernel of the backend."""
+
+    def graph_grids(self, tokens: int) -> list[Grid]:
+        """The grids to capture graphs for, at one padded batch size."""
+
+    def stage(self, entries: Entries, graph_tokens: int | None) -> Grid:
+        """Queue a step's table writes. Choose one of `graph_grids(graph_tokens)` if one fits."""
+
+    def bind(self, grid: Grid, positions: Tensor) -> Attend:
+        """The attention of the staged step, once its writes and positions are on the device."""
+
+
+class TorchAttention:
+    least_grid: Grid = ()
+
+    def __init__(self, layout: HeadLayout, block_table: Tensor) -> None:
+        self._layout, self._block_table = layout, block_table
+
+    def graph_grids(self, tokens: int) -> list[Grid]:
+        return []
+
+    def stage(self, entries: Entries, graph_tokens: int | None) -> Grid:
+        self._entries = entries
+        return ()
+
+    def bind(self, grid: Grid, positions: Tensor) -> Attend:
+        batches = pad_batches(self._entries, self._block_table, positions, self._layout)
+        return lambda queries, cache, out, scale: attend_torch(queries, cache, out, batches, scale)
+
+
+class TritonAttention:
+    """Its grid is the length of the narrow and of the wide work list."""
+
+    least_grid: Grid = (1, 1)
+
+    def __init__(
+        self,
+        planner: WorkPlanner,
+        block_table: Tensor,
+        tables: Tables,
+        lists: Tensor,
+        config: EngineConfig,
+    ) -> None:
+        self._planner, self._block_table, self._tables = planner, block_table, tables
+        self._narrow, self._wide = lists
+        self._scratch = planner.scratch(lists.device)
+        self._grids: dict[int, list[Grid]] = {}
+        largest_decode = min(
+            (size for size in config.graph_sizes if size >= config.max_num_seqs), default=2**62
+        )
+        for size in config.graph_sizes:
+            requests = min(size, config.max_num_seqs)
+            decode = (planner.most_narrow(size, requests), 0)
+            mixed = (
+                planner.most_narrow(size, min(requests, _DECODES_BESIDE_PREFILLS)),
+                planner.most_wide(size, min(requests, _PREFILLS_IN_A_GRAPH)),
+            )
+            self._grids[size] = [decode] * (size <= largest_decode or not mixed[1])
+            self._grids[size] += [mixed] * bool(mixed[1])
+
+    @staticmethod
+    def lists_shape(planner: WorkPlanner, config: EngineConfig) -> tuple[int, ...]:
+        bounds = (config.max_num_batched_tokens, config.max_num_seqs)
+        most = max(planner.most_narrow(*bounds), planner.most_wide(*bounds))
+        return 2, -(-most // 16) * 16, ITEM_FIELDS
+
+    def graph_grids(self, tokens: int) -> list[Grid]:
+        return self._grids[tokens]
+
+    def stage(self, entries: Entries, graph_tokens: int | None) -> Grid:
+        narrow, wide = self._planner.plan(entries)
+        grids = self._grids[graph_tokens] if graph_tokens else []
+        fitting = (grid for grid in grids if len(narrow) <= grid[0] and len(wide) <= grid[1])
+        grid = next(fitting, (len(narrow), len(wide)))
+        for table, items, length in ((self._narrow, narrow, grid[0]), (self._wide, wide, grid[1])):
+            if length:
+                padded = np.zeros((length, ITEM_FIELDS), np.int32)
+                padded[: len(items)] = items
+                self._tables.write(table, (), padded)
+        return grid
+
+    def bind(self, grid: Grid, positions: Tensor) -> Attend:
+        planner, table = self._planner, self._block_table
+        launches = [
+            (self._narrow[: grid[0]], planner.narrow, self._scratch),
+            (self._wide[: grid[1]], planner.wide, None),
+        ]
+        launches = [launch for launch in launches if len(launch[0])]
+
+        def attend(queries: Tensor, cache: Tensor, out: Tensor, scale: float) -> None:
+            for items, tiles, scratch in launches:
+                attend_triton(queries, cache, out, table, positions, items, scale, tiles, scratch)
+
+        return attend

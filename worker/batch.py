@@ -1,0 +1,35 @@
+"""What a model is told about a step, and its way into attention and the KV cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hotloop.kernels.rope import HeadTransform, rope_and_cache
+from hotloop.worker.kv_cache import KVCache
+
+Attend = Callable[[Tensor, Tensor, Tensor, float], None]
+"""(queries, one layer's cache, out, scale)"""
+
+
+@dataclass(slots=True)
+class Batch:
+    ids: Tensor
+    """[tokens]"""
+    positions: Tensor
+    """[tokens]"""
+    slots: list[Tensor]
+    """[tokens] for each KV group"""
+    attention: list[Attend]
+    """For each KV group."""
+    cache: KVCache
+    wanted: Tensor | None = None
+    """Indices of the only tokens whose final hidden states are needed."""
+
+    def attend(self, layer: int, qkv: Tensor, transform: HeadTransform, scale: float) -> Tensor:
+        """Cache a layer's keys and values, then attend. Returns [tokens, heads * head_size]."""
+        group, cache = self.cache.layers[layer]
+        queries = rope_and_cache(qkv, cache, self.positions, self.slots[group], transform)
+        out = qkv.new_empty(queries.shape[0], queries.shape[1] * queries.shape[2])
+        self.attention[group](queries, cache, out, scale)
+        return out

@@ -1,0 +1,120 @@
+"""Finds or downloads a checkpoint, and reads what its JSON files say about the model."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.config import ModelInfo
+from hotloop.protocol.errors import CheckpointError, ConfigError, InvalidRequestError
+from hotloop.protocol.params import SamplingParams
+from hotloop.worker import models
+
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+
+_SAMPLING_DEFAULTS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+}
+
+
+def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
+    folder = Path(args.model).expanduser()
+    remote = not folder.exists()
+    if remote:
+        folder = _download(args, ["config.json", "generation_config.json", INDEX_FILE])
+    elif not folder.is_dir():
+        raise CheckpointError(f"model={args.model!r} is a file; give the checkpoint's folder")
+    elif args.revision:
+        raise ConfigError(f"revision={args.revision!r} applies to a Hub model, not to a folder")
+
+    hf_config = read_json(folder / "config.json") | (args.hf_overrides or {})
+    shape = models.family_of(hf_config).describe(hf_config)
+    if remote and args.load_format != "dummy":  # only now that the model is known to run
+        report(f"Fetching the weights of {args.model}")
+        index = read_index(folder)
+        folder = _download(args, sorted(set(index.values())) if index else [SINGLE_FILE])
+
+    path = folder / "generation_config.json"
+    generation = read_json(path) if path.exists() else {}
+    eos = [*_eos_ids(generation, path.name), *_eos_ids(hf_config, "config.json")]
+    dtype = hf_config.get("dtype") or hf_config.get("torch_dtype")
+    return ModelInfo(
+        name=args.model,
+        folder=str(folder.absolute()),
+        hf_config=hf_config,
+        vocab_size=shape.vocab_size,
+        num_layers=shape.num_layers,
+        max_positions=shape.max_positions,
+        sliding_window=shape.sliding_window,
+        dtype=dtype if isinstance(dtype, str) else None,
+        eos_token_ids=tuple(dict.fromkeys(t for t in eos if 0 <= t < shape.vocab_size)),
+        sampling_defaults=_sampling_defaults(generation),
+    )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_index(folder: Path) -> dict[str, str] | None:
+    """Which file holds each tensor of a sharded checkpoint; None if there is no index."""
+    path = folder / INDEX_FILE
+    if not path.exists():
+        return None
+    index = read_json(path).get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
+        raise CheckpointError(f"{path} needs a weight_map from tensor names to file names")
+    for file in index.values():
+        if os.path.isabs(file) or ".." in Path(file).parts:
+            raise CheckpointError(f"{path} names {file!r}, which is outside the checkpoint")
+    return index
+
+
+def _download(args: EngineArgs, files: list[str]) -> Path:
+    """Fetch those of `files` that the repository has, or find them in the Hub's local cache."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(args.model, revision=args.revision, allow_patterns=files))
+    except Exception as error:  # the Hub's client raises its HTTP library's errors as well
+        raise CheckpointError(
+            f"model={args.model!r} is not a folder, and fetching it from the Hugging Face Hub "
+            f"failed: {error}"
+        ) from None
+
+
+def _eos_ids(config: dict[str, Any], file: str) -> list[int]:
+    value = config.get("eos_token_id")
+    ids = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(token, int) for token in ids):
+        raise CheckpointError(f"{file}: eos_token_id must be an id or a list of ids, got {value!r}")
+    return ids
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    defaults = {
+        ours: generation[theirs]
+        for theirs, ours in _SAMPLING_DEFAULTS.items()
+        if generation.get(theirs) is not None
+    }
+    try:
+        SamplingParams(**defaults)
+    except InvalidRequestError as error:
+        raise CheckpointError(f"generation_config.json: {error}") from None
+    return defaults

@@ -1,0 +1,94 @@
+"""FP8 (E4M3) weights: quantized while loading, or read as published, and applied from outside.
+
+Published formats differ in their configs but agree in their tensors, so the tensors decide which
+layers are FP8 and how they are scaled. Activations are always scaled per token, at run time.
+"""
+
+import math
+import re
+
+import torch
+from torch import Tensor
+
+from hotloop.kernels.operands import FP8, FP8_MAX, SCALE_BLOCK
+from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.errors import CheckpointError
+from hotloop.worker.device import require_fp8, torch_device
+from hotloop.worker.models.base import CausalLM
+from hotloop.worker.models.layers import Linear, Slot, placeholder
+from hotloop.worker.tensor_files import Stored
+
+STORED_TYPE = "F8_E4M3"
+CALIBRATION = re.compile(r".*\.(input_scale(_ub)?|activation_scale|(k|v|kv|q|prob)_scale)$")
+"""Static scales for activations and the KV cache, which run-time scaling has no use for."""
+
+_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+
+
+def convert(model: CausalLM, config: EngineConfig, tensors: dict[str, Stored] | None) -> None:
+    """Give FP8 storage to the layers that need it, before the model has any memory."""
+    published = config.model.hf_config.get("quantization_config")
+    method = published.get("quant_method") if isinstance(published, dict) else published
+    if published and method not in _METHODS:
+        raise CheckpointError(
+            f"config.json: quantization_config has quant_method {method!r}; "
+            "of quantized checkpoints only FP8 ones are supported"
+        )
+    for layer in model.layers.modules():
+        if not isinstance(layer, Linear):
+            continue
+        names = [f"{source}.weight" for source in layer.sources]
+        stored = [n for n in names if tensors and n in tensors and tensors[n].dtype == STORED_TYPE]
+        # In a published checkpoint, a layer left in 16 bits was left so on purpose.
+        if stored or (bool(config.quantization) if not published else tensors is None):
+            require_fp8(torch_device(config.device), "an FP8 model")
+            outputs, inputs = layer.weight.shape
+            blocks = any(_has_blocks(name, tensors or {}) for name in stored)
+            layer.weight = placeholder(outputs, inputs, dtype=FP8)
+            rows = math.ceil(inputs / SCALE_BLOCK) if blocks else 1
+            layer.scales = torch.empty(rows, outputs, device="meta")
+
+
+def take_scales(name: str, stored: Stored, unused: dict[str, Stored]) -> Stored:
+    """Remove and return an FP8 weight's scales, having checked their shape."""
+    scales = unused.pop(_scale_name(name, unused), None)
+    if scales is None:
+        raise CheckpointError(f"{stored} is FP8, but the checkpoint lacks {name}_scale")
+    outputs, inputs = stored.shape
+    blocks = (math.ceil(outputs / SCALE_BLOCK), math.ceil(inputs / SCALE_BLOCK))
+    if math.prod(scales.shape) != 1 and scales.shape not in ((outputs,), (outputs, 1), blocks):
+        raise CheckpointError(
+            f"{scales} has shape {list(scales.shape)}; supported are one scale for the tensor, "
+            f"one for each output channel, or one for each {SCALE_BLOCK}x{SCALE_BLOCK} block"
+        )
+    return scales
+
+
+def copy_into(slot: Slot, values: Stored, scales: Stored) -> None:
+    assert slot.scales is not None
+    slot.values.copy_(values.read())
+    factors = scales.read().float()
+    factors = factors.reshape(factors.shape[0] if factors.ndim else 1, -1)
+    outputs = slot.values.shape[0]
+    if factors.shape[0] not in (1, outputs):
+        factors = factors.repeat_interleave(SCALE_BLOCK, dim=0)[:outputs]
+    slot.scales.copy_(factors.T)
+
+
+def quantize_into(slot: Slot, weight: Tensor) -> None:
+    """Scale each output channel so that its largest value is FP8's largest."""
+    assert slot.scales is not None
+    weight = weight.float()
+    scales = (weight.abs().amax(1) / FP8_MAX).clamp_(min=1e-30)
+    slot.values.copy_((weight / scales[:, None]).clamp_(-FP8_MAX, FP8_MAX))
+    slot.scales.copy_(scales)
+
+
+def _scale_name(name: str, tensors: dict[str, Stored]) -> str:
+    """Despite the name, `_scale_inv` is a factor to multiply by, like `_scale`."""
+    return f"{name}_scale_inv" if f"{name}_scale_inv" in tensors else f"{name}_scale"
+
+
+def _has_blocks(name: str, tensors: dict[str, Stored]) -> bool:
+    scales = tensors.get(_scale_name(name, tensors))
+    return scales is not None and len(scales.shape) == 2 and scales.shape[1] > 1

@@ -1,0 +1,31 @@
+"""The memory behind the KV blocks: one pool, which the layers of every group share."""
+
+import torch
+from torch import Tensor
+
+from hotloop.kernels.attention_work import HeadLayout
+from hotloop.protocol.config import KVGroup
+from hotloop.worker import arena
+
+
+class KVCache:
+    """The n-th layer of each group uses the pool's n-th plane. It is never initialized."""
+
+    def __init__(
+        self,
+        groups: tuple[KVGroup, ...],
+        layouts: list[HeadLayout],
+        num_blocks: int,
+        device: torch.device,
+    ) -> None:
+        planes = max(len(group.layers) for group in groups)
+        (page,) = {2 * heads.kv_heads * heads.block_size * heads.size for heads in layouts}
+        plane = torch.empty(num_blocks, page, dtype=layouts[0].cache_dtype, device="meta")
+        pool = arena.carve([plane] * planes, device, "the KV cache")
+        self.block_bytes = planes * page * plane.element_size()
+        self.layers: dict[int, tuple[int, Tensor]] = {
+            layer: (index, memory.view(num_blocks, 2, heads.kv_heads, heads.block_size, heads.size))
+            for index, (group, heads) in enumerate(zip(groups, layouts, strict=True))
+            for layer, memory in zip(group.layers, pool, strict=False)
+        }
+        """Each layer's group, and its [blocks, 2, kv_heads, block_size, head_size] cache."""

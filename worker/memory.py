@@ -1,0 +1,59 @@
+"""Works out how much memory the engine needs beside its weights and its KV cache."""
+
+import torch
+
+from hotloop.protocol.config import MemoryReport
+from hotloop.protocol.errors import InsufficientMemoryError, in_units
+from hotloop.worker import warmup
+from hotloop.worker.device import free_bytes
+from hotloop.worker.runner import Runner
+from hotloop.worker.sampler import SLICE
+
+# What the driver holds for us is allowed for, not measured: free memory, the only gauge there
+# is, also moves whenever another process allocates.
+_CONTEXT_BYTES = 640 * 2**20
+_BYTES_PER_GRAPH = 2**20
+_SAFETY_BYTES = 256 * 2**20
+
+
+def measure(runner: Runner, weights: int, held_before: int) -> MemoryReport:
+    """held_before: what this process had reserved on the GPU before the model was loaded."""
+    config, device = runner.config, runner.device
+    if device.type != "cuda":  # an estimate, since a trial would take seconds
+        working = 4 * _logit_bytes(runner) + _activation_bytes(
+            runner, config.max_num_batched_tokens
+        )
+        return MemoryReport(
+            weights, working, free_bytes(device) - working, runner.cache.block_bytes
+        )
+
+    try:
+        transient = warmup.peak_bytes(runner)
+    except torch.OutOfMemoryError as error:
+        raise InsufficientMemoryError(
+            f"beside {in_units(weights)} of weights, {device} has no room for a step of "
+            f"{config.max_num_batched_tokens} tokens; lower max_num_batched_tokens. {error}"
+        ) from None
+    transient += graph_bytes(runner)
+    available = free_bytes(device) - transient - _SAFETY_BYTES
+    lasting = torch.cuda.memory_reserved(device) - held_before - weights
+    working = _CONTEXT_BYTES + lasting + transient
+    return MemoryReport(weights, working, available, runner.cache.block_bytes)
+
+
+def graph_bytes(runner: Runner) -> int:
+    """An estimate of the graphs' shared pool and of their own size."""
+    sizes = runner.config.graph_sizes
+    if not sizes:
+        return 0
+    own = 3 * len(sizes) * _BYTES_PER_GRAPH
+    return own + _logit_bytes(runner) + _activation_bytes(runner, sizes[-1])
+
+
+def _logit_bytes(runner: Runner) -> int:
+    return min(SLICE, runner.inputs.max_sampled) * runner.config.model.vocab_size * 4
+
+
+def _activation_bytes(runner: Runner, tokens: int) -> int:
+    """A layer's tensors come to about sixteen hidden states a token."""
+    return 16 * tokens * runner.sampler.hidden[0].nbytes

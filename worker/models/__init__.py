@@ -1,0 +1,33 @@
+"""The model families, by the `model_type` of their config.json."""
+
+from typing import Any
+
+from hotloop.protocol.errors import CheckpointError
+from hotloop.worker.models.base import CausalLM
+from hotloop.worker.models.gpt2 import GPT2
+from hotloop.worker.models.llama import Llama, Mistral, Qwen2, Qwen3
+
+FAMILIES: dict[str, type[CausalLM]] = {
+    "gpt2": GPT2,
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+}
+
+
+def family_of(hf_config: dict[str, Any]) -> type[CausalLM]:
+    model_type = hf_config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise CheckpointError(
+            f"config.json: model_type {model_type!r} is not supported; "
+            f"supported are {', '.join(FAMILIES)}"
+        )
+    family = FAMILIES[model_type]
+    names = hf_config.get("architectures") or family.architectures
+    if not isinstance(names, list | tuple) or not any(n in family.architectures for n in names):
+        raise CheckpointError(
+            f"config.json: architectures {names!r} is not supported; "
+            f"a {model_type} model that generates text is a {family.architectures[0]}"
+        )
+    return family

@@ -1,0 +1,117 @@
+"""What every decoder has in common, and how a family reads its config.json."""
+
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+
+import msgspec
+import torch
+from torch import Tensor, nn
+
+from hotloop.kernels.norm import add_norm
+from hotloop.kernels.operands import Stream
+from hotloop.protocol.errors import CheckpointError
+from hotloop.worker.batch import Batch
+from hotloop.worker.models.layers import Embedding, Linear, Loadable, Normalization, Slot
+
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+T = TypeVar("T")
+
+_LARGEST_HEAD = 256
+
+
+def parse(settings: dict[str, Any], kind: type[T], where: str = "config.json") -> T:
+    try:
+        return msgspec.convert(settings, kind)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{where}: {error}") from None
+
+
+class Shape(NamedTuple):
+    """What the engine needs to know of a model."""
+
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    max_positions: int
+    tied: bool
+    sliding_window: int | None = None
+
+    def checked(self) -> "Shape":
+        if self.heads % self.kv_heads:
+            raise CheckpointError(
+                f"config.json: num_attention_heads ({self.heads}) must be a multiple of "
+                f"num_key_value_heads ({self.kv_heads})"
+            )
+        if self.head_size % 2 or not 0 < self.head_size <= _LARGEST_HEAD:
+            raise CheckpointError(
+                f"config.json: a head size of {self.head_size} is not supported; "
+                f"it must be even and at most {_LARGEST_HEAD}"
+            )
+        return self
+
+
+class DecoderLayer(nn.Module):
+    """Two halves, since only attention has to see every token."""
+
+    def attend(self, stream: Stream, batch: Batch) -> Tensor:
+        """Returns the attention heads' outputs, [tokens, heads * head_size]."""
+        raise NotImplementedError
+
+    def finish(self, stream: Stream, heads: Tensor) -> None:
+        """Add the attention's output projection, then the MLP, to the stream."""
+        raise NotImplementedError
+
+
+class CausalLM(nn.Module):
+    """A family builds these members on the meta device. It is given memory and weights later."""
+
+    architectures: ClassVar[tuple[str, ...]]
+    prefix: ClassVar[str]
+    """What tensor names start with in a checkpoint that has the output head."""
+
+    shape: Shape
+    embedding: Embedding
+    layers: nn.ModuleList
+    norm: Normalization
+    head: Linear
+
+    def __init__(self, hf_config: dict[str, Any], layers: range, context: int) -> None:
+        super().__init__()
+        self.shape = self.describe(hf_config)
+        self.head = Linear(self.shape.hidden_size, {"lm_head": self.shape.vocab_size})
+
+    @classmethod
+    def describe(cls, hf_config: dict[str, Any]) -> Shape:
+        """Check a config, and raise `CheckpointError` for anything that would not be honoured."""
+        raise NotImplementedError
+
+    def add_embedding(self, name: str) -> None:
+        self.embedding = Embedding(name, self.shape.vocab_size, self.shape.hidden_size)
+        if self.shape.tied:
+            self.head.weight, self.head.sources = self.embedding.weight, {}
+
+    def slots(self) -> list[Slot]:
+        return [s for part in self.modules() if isinstance(part, Loadable) for s in part.slots()]
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self.embedding(batch.ids)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Returns the normalized last hidden states of `batch.wanted`, or else of every token."""
+        stream = Stream(self.embed(batch))
+        layers: list[Any] = list(self.layers)
+        for layer in layers:
+            heads = layer.attend(stream, batch)
+            if layer is layers[-1] and batch.wanted is not None:
+                # The others have left their keys and values, which is all they were needed for.
+                heads = heads.index_select(0, batch.wanted)
+                stream = Stream(stream.values.index_select(0, batch.wanted))
+            layer.finish(stream, heads)
+        return add_norm(stream, self.norm.operand).values
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [tokens, vocab_size]"""
+        return self.head(Stream(hidden), dtype=torch.float32)

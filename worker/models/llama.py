@@ -1,0 +1,148 @@
+"""Llama, and the families that differ from it only in details: Mistral, Qwen2 and Qwen3."""
+
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+import msgspec
+from torch import Tensor, nn
+
+from hotloop.kernels.operands import Stream
+from hotloop.kernels.rope import HeadTransform
+from hotloop.worker.batch import Batch
+from hotloop.worker.models.base import CausalLM, DecoderLayer, Positive, Shape, Size, parse
+from hotloop.worker.models.layers import Linear, Normalization
+from hotloop.worker.models.rotary import Rotary, read_rope
+
+
+class Settings(msgspec.Struct):
+    """config.json. A default here or in a family is the one that transformers has."""
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    max_position_embeddings: Size = 2048
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    sliding_window: Size | None = None
+    use_sliding_window: bool = False
+    max_window_layers: int = 28
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+
+class Layer(DecoderLayer):
+    def __init__(self, index: int, model: "Llama", settings: Settings) -> None:
+        super().__init__()
+        at, eps = f"layers.{index}", settings.rms_norm_eps
+        hidden, size, inner = (
+            settings.hidden_size,
+            model.shape.head_size,
+            settings.intermediate_size,
+        )
+        q, kv = model.shape.heads * size, model.shape.kv_heads * size
+        qkv = {f"{at}.self_attn.{x}_proj": n for x, n in (("q", q), ("k", kv), ("v", kv))}
+        gate_up = {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner}
+
+        self.index, self.scale, self.rotary = index, size**-0.5, model.rotary
+        self.attention_norm = Normalization(f"{at}.input_layernorm", hidden, eps)
+        self.qkv = Linear(hidden, qkv, settings.attention_bias or model.qkv_bias)
+        self.head_norms = nn.ModuleList(
+            Normalization(f"{at}.self_attn.{x}_norm", size, eps) for x in "qk" if model.qk_norm
+        )
+        self.out = Linear(q, {f"{at}.self_attn.o_proj": hidden}, settings.attention_bias)
+        self.mlp_norm = Normalization(f"{at}.post_attention_layernorm", hidden, eps)
+        self.gate_up = Linear(hidden, gate_up, settings.mlp_bias, gated=True)
+        self.down = Linear(inner, {f"{at}.mlp.down_proj": hidden}, settings.mlp_bias)
+
+    @cached_property
+    def transform(self) -> HeadTransform:
+        norms: list[Any] = list(self.head_norms)
+        return HeadTransform(self.rotary.cos_sin, *(norm.operand for norm in norms))
+
+    def attend(self, stream: Stream, batch: Batch) -> Tensor:
+        qkv = self.qkv(stream, self.attention_norm)
+        return batch.attend(self.index, qkv, self.transform, self.scale)
+
+    def finish(self, stream: Stream, heads: Tensor) -> None:
+        self.out(Stream(heads), into=stream)
+        self.down(Stream(self.gate_up(stream, self.mlp_norm)), into=stream)
+
+
+class Llama(CausalLM):
+    architectures = ("LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel")
+    prefix = "model."
+    defaults: ClassVar[dict[str, Any]] = {}
+    qkv_bias = False
+    qk_norm = False
+
+    def __init__(self, hf_config: dict[str, Any], layers: range, context: int) -> None:
+        super().__init__(hf_config, layers, context)
+        settings = parse(self.defaults | hf_config, Settings)
+        rope = read_rope(hf_config, settings.max_position_embeddings)
+        self.add_embedding("embed_tokens")
+        self.rotary = Rotary(rope, self.shape.head_size, context)
+        self.layers = nn.ModuleList(Layer(index, self, settings) for index in layers)
+        self.norm = Normalization("norm", settings.hidden_size, settings.rms_norm_eps)
+
+    @classmethod
+    def describe(cls, hf_config: dict[str, Any]) -> Shape:
+        settings = parse(cls.defaults | hf_config, Settings)
+        return Shape(
+            vocab_size=settings.vocab_size,
+            hidden_size=settings.hidden_size,
+            num_layers=settings.num_hidden_layers,
+            heads=settings.num_attention_heads,
+            kv_heads=settings.num_key_value_heads or settings.num_attention_heads,
+            head_size=settings.head_dim or settings.hidden_size // settings.num_attention_heads,
+            max_positions=read_rope(hf_config, settings.max_position_embeddings).max_positions,
+            tied=settings.tie_word_embeddings,
+            sliding_window=settings.sliding_window if cls.has_window(settings) else None,
+        ).checked()
+
+    @staticmethod
+    def has_window(settings: Settings) -> bool:
+        return False
+
+
+class Mistral(Llama):
+    architectures = ("MistralForCausalLM", "MistralModel")
+    defaults: ClassVar = {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    }
+
+    @staticmethod
+    def has_window(settings: Settings) -> bool:
+        return True
+
+
+class Qwen2(Llama):
+    architectures = ("Qwen2ForCausalLM", "Qwen2Model")
+    defaults: ClassVar = {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 32,
+        "sliding_window": 4096,
+    }
+    qkv_bias = True
+
+    @staticmethod
+    def has_window(settings: Settings) -> bool:
+        if settings.layer_types is not None:
+            return settings.use_sliding_window and "sliding_attention" in settings.layer_types
+        return (
+            settings.use_sliding_window and settings.max_window_layers < settings.num_hidden_layers
+        )
+
+
+class Qwen3(Qwen2):
+    architectures = ("Qwen3ForCausalLM", "Qwen3Model")
+    defaults: ClassVar = Qwen2.defaults | {"head_dim": 128}
+    qkv_bias = False
+    qk_norm = True

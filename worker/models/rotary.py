@@ -1,0 +1,146 @@
+"""Rotary position embeddings: each way of stretching the context, and the table they all fill."""
+
+import math
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor, nn
+
+from hotloop.protocol.errors import CheckpointError
+from hotloop.worker.models.base import Positive, Size, parse
+
+
+class Plain(msgspec.Struct, kw_only=True):
+    max_position_embeddings: Size
+    rope_theta: Positive = 10000.0
+
+    @property
+    def max_positions(self) -> int:
+        return self.max_position_embeddings
+
+    @property
+    def amplitude(self) -> float:
+        return 1.0
+
+    def frequencies(self, head_size: int) -> Tensor:
+        """Radians a position, for each pair of channels."""
+        return 1.0 / self.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+
+
+class LinearScaling(Plain, kw_only=True):
+    factor: Positive
+
+    @property
+    def max_positions(self) -> int:
+        return int(self.max_position_embeddings * self.factor)
+
+    def frequencies(self, head_size: int) -> Tensor:
+        return super().frequencies(head_size) / self.factor
+
+
+class Llama3Scaling(Plain, kw_only=True):
+    """Slows the channels that turned only a few times over the original context."""
+
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Size
+
+    def frequencies(self, head_size: int) -> Tensor:
+        plain = super().frequencies(head_size)
+        turns = self.original_max_position_embeddings * plain / math.tau
+        width = max(self.high_freq_factor - self.low_freq_factor, 1e-9)
+        kept = ((turns - self.low_freq_factor) / width).clamp(0, 1)
+        return torch.lerp(plain / self.factor, plain, kept)
+
+
+class Yarn(Plain, kw_only=True):
+    """Like Llama 3's scaling, with a ramp over channel numbers and a sharper softmax."""
+
+    original_max_position_embeddings: Size
+    factor: Positive | None = None
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+    @property
+    def stretch(self) -> float:
+        return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
+
+    @property
+    def max_positions(self) -> int:
+        stretched = int(self.original_max_position_embeddings * self.stretch)
+        return max(stretched, self.max_position_embeddings)
+
+    @property
+    def amplitude(self) -> float:
+        growth = 0.1 * math.log(max(self.stretch, 1))
+        if self.attention_factor is None and self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return self.attention_factor or 1 + growth
+
+    def frequencies(self, head_size: int) -> Tensor:
+        def pair_that_turns(times: float) -> float:
+            period = self.original_max_position_embeddings / (times * math.tau)
+            return head_size / 2 * math.log(period, self.rope_theta)
+
+        first, last = pair_that_turns(self.beta_fast or 32), pair_that_turns(self.beta_slow or 1)
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, head_size - 1)
+        slowed = ((torch.arange(head_size // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
+        plain = super().frequencies(head_size)
+        return torch.lerp(plain, plain / self.stretch, slowed)
+
+
+_KINDS: dict[str, type[Plain]] = {
+    "default": Plain,
+    "linear": LinearScaling,
+    "llama3": Llama3Scaling,
+    "yarn": Yarn,
+}
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def read_rope(config: dict[str, Any], max_positions: int) -> Plain:
+    """transformers 5 saves `rope_parameters`; earlier versions `rope_theta` and `rope_scaling`."""
+    new, old = (
+        parse(config.get(key) or {}, dict[str, Any], f"config.json: {key}")
+        for key in ("rope_parameters", "rope_scaling")
+    )
+    thetas = [part["rope_theta"] for part in (config, new, old) if part.get("rope_theta")]
+    if any(theta != thetas[0] for theta in thetas):
+        raise CheckpointError(f"config.json gives rope_theta more than one value: {thetas}")
+    settings = {_ORIGINAL: max_positions, **(old or new), "max_position_embeddings": max_positions}
+    if thetas:
+        settings["rope_theta"] = thetas[0]
+    if config.get(_ORIGINAL):
+        settings[_ORIGINAL] = config[_ORIGINAL]
+    if (config | settings).get("partial_rotary_factor") not in (None, 1):
+        raise CheckpointError("config.json: partial_rotary_factor is not supported")
+    kind = settings.get("rope_type") or settings.get("type") or "default"
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise CheckpointError(
+            f"config.json: rope_type {kind!r} is not supported; supported are {', '.join(_KINDS)}"
+        )
+    return parse(settings, _KINDS[kind], f"config.json: {kind} RoPE")
+
+
+class Rotary(nn.Module):
+    cos_sin: Tensor
+
+    def __init__(self, rope: Plain, head_size: int, context: int) -> None:
+        super().__init__()
+        self.rope = rope
+        self.register_buffer("cos_sin", torch.empty(context, head_size, device="meta"))
+
+    def fill(self) -> None:
+        """The angles are float32 products, as they were in training."""
+        context, head_size = self.cos_sin.shape
+        frequencies = self.rope.frequencies(head_size).to(self.cos_sin.device)
+        angles = torch.arange(context, device=frequencies.device)[:, None] * frequencies
+        self.cos_sin.copy_(torch.cat((angles.cos(), angles.sin()), dim=1) * self.rope.amplitude)

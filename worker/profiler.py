@@ -1,0 +1,68 @@
+"""Profiling on request: a torch trace with labelled steps, or a capture range for Nsight."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hotloop.protocol.args import ProfilerConfig
+from hotloop.protocol.errors import ConfigError
+from hotloop.protocol.plan import StepPlan
+
+
+class Profiler:
+    def __init__(self, config: ProfilerConfig | None, device: torch.device) -> None:
+        self._config, self._device = config or ProfilerConfig(), device
+        if self._config.profiler == "cuda" and device.type != "cuda":
+            raise ConfigError("profiler_config: the cuda profiler needs a CUDA device")
+        self._active = False
+        self._trace: tuple[torch.profiler.profile, Path] | None = None
+
+    def start(self, prefix: str | None) -> None:
+        if self._active:
+            raise ValueError("a profile is already being recorded; call stop_profile first")
+        if self._config.profiler == "cuda":
+            torch.cuda.profiler.start()
+        else:
+            path = self._trace_path(prefix or "hotloop")
+            activities = [torch.profiler.ProfilerActivity.CPU]
+            if self._device.type == "cuda":
+                activities.append(torch.profiler.ProfilerActivity.CUDA)
+            self._trace = (torch.profiler.profile(activities=activities), path)
+            self._trace[0].start()
+        self._active = True
+
+    def stop(self) -> str | None:
+        """Returns the path of the trace, if one is written."""
+        if not self._active:
+            raise ValueError("no profile is being recorded; call start_profile first")
+        trace, self._trace, self._active = self._trace, None, False
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        if trace is None:
+            torch.cuda.profiler.stop()
+            return None
+        profile, path = trace
+        profile.stop()
+        profile.export_chrome_trace(str(path))
+        return str(path)
+
+    def label(self, stage: str, plan: StepPlan) -> contextlib.AbstractContextManager[Any]:
+        if not self._active:
+            return contextlib.nullcontext()
+        decodes = plan.counts.count(1)
+        name = (
+            f"{stage}: {len(plan.counts) - decodes} prefills "
+            f"({sum(plan.counts) - decodes} tokens), {decodes} decodes"
+        )
+        return torch.profiler.record_function(name) if self._trace else torch.cuda.nvtx.range(name)
+
+    def _trace_path(self, prefix: str) -> Path:
+        if os.sep in prefix:
+            raise ValueError(f"profile_prefix={prefix!r} must be a file name, not a path")
+        folder = Path(self._config.torch_profiler_dir).expanduser().absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder / f"{prefix}.{os.getpid()}.{time.time_ns()}.pt.trace.json"

@@ -1,0 +1,114 @@
+"""Runs steps on one device. Nothing here waits for the device except `PendingStep.result`."""
+
+import itertools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hotloop.kernels.attention_work import HeadLayout
+from hotloop.kernels.operands import FP8
+from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.plan import StepPlan, StepResult
+from hotloop.worker.device import model_dtype, torch_device
+from hotloop.worker.graphs import Graphs
+from hotloop.worker.inputs import BatchSize, Inputs
+from hotloop.worker.kv_cache import KVCache
+from hotloop.worker.logprobs import Scores, download
+from hotloop.worker.models.base import CausalLM
+from hotloop.worker.sampler import Sampler
+
+
+@dataclass(slots=True)
+class PendingStep:
+    """A step's results, on their way to the host."""
+
+    tokens: Tensor
+    scored: list[int]
+    scores: list[Scores]
+    prompt_scores: list[list[Scores]]
+    done: torch.cuda.Event | None
+
+    def result(self) -> StepResult:
+        if self.done:
+            self.done.synchronize()
+        logprobs = (entry for part in self.scores for entry in part.to_lists())
+        return StepResult(
+            self.tokens.tolist(),
+            dict(zip(self.scored, logprobs, strict=True)),
+            [
+                [entry for part in parts for entry in part.to_lists()]
+                for parts in self.prompt_scores
+            ],
+        )
+
+
+class Runner:
+    def __init__(self, config: EngineConfig, model: CausalLM) -> None:
+        self.config, self.model, self.device = config, model, torch_device(config.device)
+        shape, dtype = model.shape, model_dtype(config)
+        cache_dtype = dtype if config.kv_cache_dtype == "auto" else FP8
+        self._layouts = [
+            HeadLayout(
+                shape.heads, shape.kv_heads, shape.head_size, g.block_size, dtype, cache_dtype
+            )
+            for g in config.kv_groups
+        ]
+        self.inputs = Inputs(config, self._layouts, self.device)
+        self.sampler = Sampler(config, model, self.inputs.rows.state, self.inputs.sampled_rows)
+        self.graphs = Graphs()
+        self.allocate_cache(1)
+        self._plan = StepPlan()
+        self._prompt_scores: list[list[Scores]] = []
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self.cache = KVCache(self.config.kv_groups, self._layouts, num_blocks, self.device)
+
+    def capture_graphs(self) -> None:
+        """One for each padded forward pass, keyed by its size, and one for each sampled count."""
+        functions: dict[Hashable, Callable[[], object]] = {}
+        for size in reversed(self.inputs.graph_batches()):
+            functions[size] = partial(self._forward_all, size)
+            if size.tokens <= self.inputs.max_sampled:
+                functions[size.tokens] = partial(self.sampler.draw, size.tokens)
+        self.graphs.capture(functions)
+
+    def forward(self, plan: StepPlan) -> None:
+        """Leave the hidden states to sample from in `sampler.hidden`."""
+        self._plan, self._prompt_scores = plan, []
+        size = self.inputs.stage(plan)
+        if plan.prompt_scores:
+            self._score_prompts(plan, self._forward_all(size))
+        elif not self.graphs.replay(size):
+            batch = self.inputs.batch(size, self.cache)
+            batch.wanted = self.inputs.sampled_tokens[: max(len(plan.sampled), 1)]
+            self.sampler.hidden[: len(batch.wanted)] = self.model(batch)
+
+    def sample(self) -> PendingStep:
+        plan, wanted = self._plan, self.inputs.rows.logprobs
+        count = len(plan.sampled)
+        rows = (plan.rows[entry] for entry in plan.sampled) if wanted else ()
+        tops = {index: wanted[row] for index, row in enumerate(rows) if row in wanted}
+        scores = []
+        if count and (tops or not self.graphs.replay(self.inputs.graph_size(count))):
+            scores = self.sampler.draw(count, tops)
+        tokens = download(self.sampler.tokens[:count])
+        done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+        return PendingStep(tokens, list(tops), scores, self._prompt_scores, done)
+
+    def _forward_all(self, size: BatchSize) -> Tensor:
+        """Compute every token's hidden state, whichever of them are sampled."""
+        hidden = self.model(self.inputs.batch(size, self.cache))
+        picks = self.inputs.sampled_tokens[: size.tokens]
+        torch.index_select(hidden, 0, picks, out=self.sampler.hidden[: len(picks)])
+        return hidden
+
+    def _score_prompts(self, plan: StepPlan, hidden: Tensor) -> None:
+        firsts = itertools.accumulate(plan.counts, initial=0)
+        shifts = {r: first - s for r, s, first in zip(plan.rows, plan.starts, firsts, strict=False)}
+        for request in plan.prompt_scores:
+            first = shifts[request.row] + request.start - 1
+            states = hidden[first : first + request.count]
+            self._prompt_scores.append(self.sampler.score_prompt(request, states))

@@ -1,0 +1,73 @@
+"""From hidden states to tokens: the output head, the logit edits and the draw, a slice at a time."""
+
+import torch
+from torch import Tensor
+
+from hotloop.kernels import gumbel
+from hotloop.kernels import row_state as col
+from hotloop.kernels.cutoff import find_cutoffs
+from hotloop.kernels.penalties import apply_penalties, penalty_scratch
+from hotloop.kernels.row_state import RowState
+from hotloop.kernels.rules import apply_rules
+from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.plan import PromptScore
+from hotloop.worker.logprobs import Scores, score, upload
+from hotloop.worker.models.base import CausalLM
+
+SLICE = 512
+"""The most rows of logits that exist at once."""
+
+
+class Sampler:
+    def __init__(
+        self, config: EngineConfig, model: CausalLM, state: RowState, rows: Tensor
+    ) -> None:
+        self._model, self._state, self._mode = model, state, config.logprobs_mode
+        self._rows = rows
+        self.hidden = model.norm.weight.new_zeros(len(rows), model.shape.hidden_size)
+        """The input: one hidden state for each of `rows`."""
+        self.tokens = torch.zeros_like(rows)
+        """The output."""
+        self._tallies = penalty_scratch(len(rows), model.shape.vocab_size, rows.device)
+
+    def draw(self, count: int, tops: dict[int, int] | None = None) -> list[Scores]:
+        """Sample the first `count` rows. `tops` holds, in order, the ones that want logprobs.
+
+        Without `tops`, the launches depend on nothing but `count`, so a graph can replay them:
+        each stage's kernel finds out for itself which rows need it.
+        """
+        scores = []
+        for start in range(0, count, SLICE):
+            part = slice(start, min(start + SLICE, count))
+            wanted = {i - start: top for i, top in (tops or {}).items() if start <= i < part.stop}
+            scores += self._draw_slice(part, wanted)
+        return scores
+
+    def score_prompt(self, request: PromptScore, hidden: Tensor) -> list[Scores]:
+        """hidden: [request.count, hidden_size], from the positions before those to be scored."""
+        tokens = self._state.tokens[request.row, request.start : request.start + request.count]
+        return [
+            score(self._model.logits(states), chosen, [request.top] * len(chosen))
+            for states, chosen in zip(hidden.split(SLICE), tokens.split(SLICE), strict=True)
+        ]
+
+    def _draw_slice(self, part: slice, tops: dict[int, int]) -> list[Scores]:
+        state, rows, tokens = self._state, self._rows[part], self.tokens[part]
+        logits = self._model.logits(self.hidden[part])
+        which = upload(list(tops), rows.device) if tops else None
+        raw = logits[which] if tops and self._mode == "raw_logprobs" else None
+
+        apply_rules(logits, rows, state)
+        apply_penalties(logits, rows, state, self._tallies)
+        cutoffs = find_cutoffs(logits, rows, state)
+        gumbel.sample(logits, cutoffs, rows, state, tokens)
+        if not tops:
+            return []
+
+        chosen, counts = tokens[which].clamp(min=0), list(tops.values())
+        if raw is not None:
+            return [score(raw, chosen, counts)]
+        temperatures = state.floats(rows[which], col.TEMPERATURE)
+        temperatures = torch.where(temperatures > 0, temperatures, 1.0)
+        truncated = cutoffs[which] if self._mode == "processed_logprobs" else None
+        return [score(logits[which], chosen, counts, temperatures, truncated)]

@@ -1,0 +1,83 @@
+"""Made-up steps, which compile every kernel and measure the largest step before any request."""
+
+import math
+
+import numpy as np
+import torch
+
+from hotloop.kernels import runtime
+from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.params import TokenParams
+from hotloop.protocol.plan import BlockWrite, Join, PromptScore, StepPlan
+from hotloop.worker.inputs import BatchSize
+from hotloop.worker.runner import Runner
+from hotloop.worker.sampler import SLICE
+
+
+def made_up_step(config: EngineConfig, counts: list[int], demanding: bool = False) -> StepPlan:
+    """A prefill of `counts[row]` tokens for each row, all of whose blocks are block 0."""
+    params = TokenParams(seed=0)
+    if demanding:
+        params = TokenParams(seed=0, top_p=0.9, presence_penalty=1, logprobs=config.max_logprobs)
+    rows = list(range(len(counts)))
+    plan = StepPlan(rows=rows, starts=[0] * len(rows), counts=counts, sampled=rows)
+    for row, count in enumerate(counts):
+        plan.joins.append(Join(row, np.zeros(count, np.int32), count, 0, params, [], []))
+        for group, kind in enumerate(config.kv_groups):
+            blocks = [0] * math.ceil(count / kind.block_size)
+            plan.block_writes.append(BlockWrite(group, row, 0, blocks))
+    if demanding and counts[0] > 1:
+        plan.prompt_scores.append(PromptScore(0, 1, min(counts[0] - 1, SLICE), config.max_logprobs))
+    return plan
+
+
+def largest_step(config: EngineConfig) -> StepPlan:
+    """As many tokens and requests as a step can have, with the options that take most memory."""
+    counts = [1] * config.max_num_seqs
+    spare = config.max_num_batched_tokens - len(counts)
+    for row in range(len(counts)):
+        more = min(spare, config.max_model_len - 2)
+        counts[row] += more
+        spare -= more
+    return made_up_step(config, counts, demanding=True)
+
+
+def run(runner: Runner, plan: StepPlan) -> None:
+    runner.forward(plan)
+    runner.sample().result()
+
+
+def compile_kernels(runner: Runner) -> list[object]:
+    """Compile, in parallel, every variant that a step can launch. No Triton kernel runs.
+
+    Variants depend on a count only through the next power of two, so those are all to try.
+    """
+    config, inputs = runner.config, runner.inputs
+    # Torch's own kernels do run here, and take their indices from these tables.
+    for name in ("ids", "positions", "sampled_tokens", "sampled_rows"):
+        inputs.tables[name].zero_()
+    with runtime.compile_only() as compiled:
+        inputs.stage(made_up_step(config, [1]))
+        runner.sampler.draw(1, {0: 1})
+        for count in _powers_of_two(SLICE):
+            runner.model.logits(
+                runner.sampler.hidden.new_zeros(count, runner.model.shape.hidden_size)
+            )
+        for tokens in _powers_of_two(config.max_num_batched_tokens):
+            size = BatchSize(tokens, tuple(backend.least_grid for backend in inputs.backends))
+            runner.model(inputs.batch(size, runner.cache))
+    return compiled
+
+
+def peak_bytes(runner: Runner) -> int:
+    """The GPU memory that the largest step takes on top of what is allocated for good."""
+    device = runner.device
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    run(runner, largest_step(runner.config))
+    return torch.cuda.max_memory_reserved(device) - before
+
+
+def _powers_of_two(limit: int) -> list[int]:
+    return [min(1 << bits, limit) for bits in range((limit - 1).bit_length() + 1)]

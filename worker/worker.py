@@ -1,0 +1,77 @@
+"""One device's life: check it, load the model, measure, warm up, run steps, and let go."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+from hotloop.kernels import runtime
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.config import DeviceInfo, EngineConfig, MemoryReport, ModelInfo
+from hotloop.protocol.messages import CallResult, StartProfile, WorkerOperation
+from hotloop.protocol.plan import StepPlan
+from hotloop.worker import checkpoint, device, memory, warmup
+from hotloop.worker.loading import load_model
+from hotloop.worker.profiler import Profiler
+from hotloop.worker.runner import PendingStep, Runner
+
+Report = Callable[[str], None]
+
+
+class Worker:
+    """Its methods are those of the core's `Executor`, which documents them."""
+
+    runner: Runner
+    profiler: Profiler
+
+    def inspect(self, args: EngineArgs, report: Report) -> tuple[ModelInfo, DeviceInfo]:
+        found = device.find_device(args.device)
+        return checkpoint.describe(args, report), found
+
+    def load(self, config: EngineConfig, report: Report) -> MemoryReport:
+        where = device.torch_device(config.device)
+        self.profiler = Profiler(config.profiler, where)
+        if config.kv_cache_dtype != "auto":
+            device.require_fp8(where, f"kv_cache_dtype={config.kv_cache_dtype!r}")
+        held_before = 0
+        if where.type == "cuda":
+            torch.cuda.set_device(where)
+            torch.cuda.empty_cache()
+            held_before = torch.cuda.memory_reserved(where)
+        model, weights = load_model(config)
+        if where.type == "cuda":
+            report("Compiling kernels")
+        self.runner = Runner(config, model)
+        if where.type == "cuda":
+            runtime.load(warmup.compile_kernels(self.runner), where)
+        return memory.measure(self.runner, weights, held_before)
+
+    def start(self, config: EngineConfig, report: Report) -> None:
+        runner = self.runner
+        runner.allocate_cache(config.num_blocks)
+        if config.graph_sizes:
+            report("Capturing CUDA graphs")
+            with device.needing(memory.graph_bytes(runner), "capturing graphs", runner.device):
+                runner.capture_graphs()
+        warmup.run(runner, warmup.made_up_step(config, [1]))
+
+    def forward(self, plan: StepPlan) -> None:
+        self._plan = plan
+        with self.profiler.label("forward", plan):
+            self.runner.forward(plan)
+
+    def sample(self) -> PendingStep:
+        with self.profiler.label("sample", self._plan):
+            return self.runner.sample()
+
+    def call(self, operation: WorkerOperation) -> CallResult:
+        if isinstance(operation, StartProfile):
+            self.profiler.start(operation.prefix)
+            return None
+        return self.profiler.stop()
+
+    def shutdown(self) -> None:
+        vars(self).pop("runner", None)
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
