@@ -98,6 +98,11 @@ class BlockingFrontend(Frontend):
         """Calls from several threads take turns."""
         super().__init__(engine_args)
 
+    def _share(self, owner: "BlockingFrontend") -> None:
+        """Use `owner`'s engine in place of starting one. It runs for as long as `owner` lives."""
+        self._session, self._close, self._turn = owner._session, owner._close, owner._turn
+        self._tokenizer, self._builder, self.config = owner._tokenizer, owner._builder, owner.config
+
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from hotloop.client.frontend import BlockingFrontend
+from hotloop.client.llm_engine import LLMEngine
 from hotloop.client.options import Options
 from hotloop.client.outputs import RequestOutput
 from hotloop.client.progress import ProgressBar
@@ -25,7 +26,9 @@ class LLM(BlockingFrontend):
     """Starts an engine for `model`. The keyword arguments are those of `EngineArgs`."""
 
     def __init__(self, model: str, **engine_args: Any) -> None:
-        super().__init__(EngineArgs(model, **engine_args))
+        self.llm_engine = LLMEngine(EngineArgs(model, **engine_args))
+        """The same engine, for adding requests one by one and stepping."""
+        self._share(self.llm_engine)
         self._request_ids = map(str, itertools.count())
 
     @classmethod

@@ -20,6 +20,8 @@ from hotloop.protocol.errors import (
 from hotloop.protocol.messages import EngineStats
 from hotloop.protocol.params import RequestOutputKind, SamplingParams
 
+__version__ = "0.1.0"
+
 # vLLM's other names for the same things.
 AsyncEngineArgs = EngineArgs
 AsyncLLMEngine = AsyncLLM

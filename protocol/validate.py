@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import reprlib
-from array import array
+import struct
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
@@ -59,8 +59,8 @@ def token_array(field: str, ids: Any) -> np.ndarray:
     if not isinstance(ids, list | tuple | range):
         raise _wrong(field, "a list of token ids", ids)
     try:
-        return np.frombuffer(array("i", ids), dtype=np.int32)
-    except (TypeError, OverflowError):
+        return np.frombuffer(struct.pack(f"{len(ids)}i", *ids), dtype=np.int32)
+    except (struct.error, TypeError):
         bad = next(x for x in ids if not is_integer(x) or not -(2**31) <= x < 2**31)
         raise InvalidRequestError(field, f"{reprlib.repr(bad)} is not a token id") from None
 
