@@ -137,7 +137,7 @@ def _merge(outputs, log_sums, first, parts, used, KV_HEADS: tl.constexpr, TILE_D
     for base in range(0, parts, 4):
         for step in tl.static_range(4):  # unrolled, to have several loads in flight
             at = (first + (base + step) * KV_HEADS) * TILE_M + tl.arange(0, TILE_M)
-            there = used & (base + step < parts)
+            there = tl.where(used, base + step, parts) < parts
             log_sum = tl.load(log_sums + at, there, float("-inf"), cache_modifier=".cg")
             cells = outputs + at[:, None] * TILE_D + tl.arange(0, TILE_D)[None, :]
             output = tl.load(cells, there[:, None], 0.0, cache_modifier=".cg")

@@ -143,16 +143,16 @@ def _threshold(
 
 @triton.jit
 def _find_cutoffs(
-    logits, rows, params, cutoffs, VOCAB: tl.constexpr, LANES: tl.constexpr, PDL: tl.constexpr
+    logits, rows, row_params, cutoffs, VOCAB: tl.constexpr, LANES: tl.constexpr, PDL: tl.constexpr
 ):
     await_previous(PDL)
     logits += tl.program_id(0).to(tl.int64) * VOCAB
     row = tl.load(rows + tl.program_id(0))
-    top_k = int_param(params, row, col.TOP_K)
-    top_p, min_p = float_param(params, row, col.TOP_P), float_param(params, row, col.MIN_P)
+    top_k = int_param(row_params, row, col.TOP_K)
+    top_p, min_p = float_param(row_params, row, col.TOP_P), float_param(row_params, row, col.MIN_P)
     cut = tl.full((), float("-inf"), tl.float32)
     if (top_k > 0) | (top_p < 1) | (min_p > 0):
-        temperature = float_param(params, row, col.TEMPERATURE)
+        temperature = float_param(row_params, row, col.TEMPERATURE)
         sharpness = 1 / temperature
         kept, spill, peak, mass = _scan(logits, sharpness, VOCAB, LANES)
         if min_p > 0:

@@ -110,7 +110,7 @@ def _noise(low, high, position, token):
 
 @triton.jit
 def _best_of_tile(
-    logits, cutoffs, rows, params, computed, scores, winners,
+    logits, cutoffs, rows, row_params, computed, scores, winners,
     VOCAB: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_previous(PDL)
@@ -119,10 +119,10 @@ def _best_of_tile(
     x = tl.load(logits + entry.to(tl.int64) * VOCAB + token, token < VOCAB, float("-inf"))
     x = tl.where(x >= tl.load(cutoffs + entry), x, float("-inf"))
     row = tl.load(rows + entry)
-    temperature = float_param(params, row, col.TEMPERATURE)
+    temperature = float_param(row_params, row, col.TEMPERATURE)
     if temperature > 0:
-        low = int_param(params, row, col.SEED_LOW).to(tl.uint32)
-        high = int_param(params, row, col.SEED_HIGH).to(tl.uint32)
+        low = int_param(row_params, row, col.SEED_LOW).to(tl.uint32)
+        high = int_param(row_params, row, col.SEED_HIGH).to(tl.uint32)
         position = tl.load(computed + row).to(tl.uint32)
         x = x * (1 / temperature) + _noise(low, high, position, token.to(tl.uint32))
     best = tl.max(x)

@@ -101,15 +101,15 @@ def _prepare(
     done = tl.load(computed + row, real, 0)
     for start in range(0, count, BLOCK):
         i = start + tl.arange(0, BLOCK)
-        inside = i < count
+        inside, known = i < count, i < tl.where(real, count, 0)
         position = tl.where(real, done + i, 0)
-        token = tl.load(tokens + row * token_stride + position, inside & real, 0)
+        token = tl.load(tokens + row * token_stride + position, known, 0)
         tl.store(ids + first + i, token, inside)
         tl.store(positions + first + i, position, inside)
         for group in tl.static_range(GROUPS):
             size = tl.load(block_sizes + group)
             table = block_tables + group * group_stride + row * table_stride
-            block = tl.load(table + position // size, inside & real, 0)
+            block = tl.load(table + position // size, known, 0)
             slot = tl.where(real, block * size + position % size, -1)
             tl.store(slots + group * slot_stride + first + i, slot, inside)
     tl.debug_barrier()  # every warp has read `computed`

@@ -65,19 +65,19 @@ def apply_penalties_triton(logits: Tensor, rows: Tensor, state: RowState, scratc
 
 @triton.jit(do_not_specialize=["batch"])
 def _apply_penalties(
-    logits, rows, params, computed, tokens, scratch, token_stride, batch,
+    logits, rows, row_params, computed, tokens, scratch, token_stride, batch,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_previous(PDL)
     tallies = scratch + tl.program_id(0).to(tl.int64) * VOCAB
     for entry in range(tl.program_id(0), batch, tl.num_programs(0)):
         row = tl.load(rows + entry).to(tl.int64)
-        repetition = float_param(params, row, col.REPETITION_PENALTY)
-        frequency = float_param(params, row, col.FREQUENCY_PENALTY)
-        presence = float_param(params, row, col.PRESENCE_PENALTY)
+        repetition = float_param(row_params, row, col.REPETITION_PENALTY)
+        frequency = float_param(row_params, row, col.FREQUENCY_PENALTY)
+        presence = float_param(row_params, row, col.PRESENCE_PENALTY)
         if (repetition != 1) | (frequency != 0) | (presence != 0):
             history = tokens + row * token_stride
-            length, prompt_len = tl.load(computed + row), int_param(params, row, col.PROMPT_LEN)
+            length, prompt_len = tl.load(computed + row), int_param(row_params, row, col.PROMPT_LEN)
             for start in range(0, length, BLOCK):
                 i = start + tl.arange(0, BLOCK)
                 tally = tallies + tl.load(history + i, i < length, 0)

@@ -144,5 +144,6 @@ def _rope_and_cache(
     page = slot // BLOCK_SIZE * 2 * KV_HEADS + kv_head
     keys = cache + (page * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + d
     values = keys + KV_HEADS * BLOCK_SIZE * SIZE
-    _store_halves(keys, k_low, k_high, in_kv & (slot >= 0), SIZE, LARGEST)
-    _store_halves(values, v_low, v_high, in_kv & (slot >= 0), SIZE, LARGEST)
+    if slot >= 0:
+        _store_halves(keys, k_low, k_high, in_kv, SIZE, LARGEST)
+        _store_halves(values, v_low, v_high, in_kv, SIZE, LARGEST)

@@ -62,10 +62,10 @@ class RowState(NamedTuple):
 
 
 @triton.jit
-def int_param(params, row, COLUMN: tl.constexpr):
-    return tl.load(params + row * NUM_PARAMS + COLUMN)
+def int_param(row_params, row, COLUMN: tl.constexpr):
+    return tl.load(row_params + row * NUM_PARAMS + COLUMN)
 
 
 @triton.jit
-def float_param(params, row, COLUMN: tl.constexpr):
-    return tl.load(params + row * NUM_PARAMS + COLUMN).to(tl.float32, bitcast=True)
+def float_param(row_params, row, COLUMN: tl.constexpr):
+    return tl.load(row_params + row * NUM_PARAMS + COLUMN).to(tl.float32, bitcast=True)

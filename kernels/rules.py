@@ -58,7 +58,7 @@ def apply_rules_triton(logits: Tensor, rows: Tensor, state: RowState) -> None:
 
 @triton.jit
 def _apply_rules(
-    logits, rows, params, computed, tokens, rules, prefixes, allowed,
+    logits, rows, row_params, computed, tokens, rules, prefixes, allowed,
     token_stride, rule_stride, prefix_stride, allowed_stride,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, RULE_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -67,15 +67,15 @@ def _apply_rules(
     row = tl.load(rows + tl.program_id(0)).to(tl.int64)
 
     # The two stages need no barrier: a masked logit is -inf whether a bias comes before or after.
-    if int_param(params, row, col.HAS_ALLOWED) != 0:
+    if int_param(row_params, row, col.HAS_ALLOWED) != 0:
         for start in range(0, VOCAB, BLOCK):
             token = start + tl.arange(0, BLOCK)
             word = tl.load(allowed + row * allowed_stride + token // 32, token < VOCAB, -1)
             tl.store(logits + token, float("-inf"), (word >> (token % 32) & 1) == 0)
 
-    count = int_param(params, row, col.NUM_RULES)
+    count = int_param(row_params, row, col.NUM_RULES)
     length = tl.load(computed + row)
-    generated = length - int_param(params, row, col.PROMPT_LEN)
+    generated = length - int_param(row_params, row, col.PROMPT_LEN)
     for start in range(0, count, RULE_BLOCK):
         index = start + tl.arange(0, RULE_BLOCK)
         rule = rules + row * rule_stride + index * col.RULE_FIELDS
