@@ -95,7 +95,14 @@ class AttentionSweep:
         owned = torch.arange(512) < torch.from_numpy(blocks)[:, None]
         table[owned] = torch.randperm(caches.shape[1])[: blocks.sum()].int()
         positions = torch.cat([torch.arange(s, s + c) for s, c in requests]).int().cuda()
-        q = torch.randn(len(positions), layout.heads, layout.size, device="cuda", dtype=layout.dtype)
+        q = torch.randn(
+            len(positions), layout.heads, layout.size, device="cuda", dtype=layout.dtype
+        )
         scratch = None if wide else planner.scratch(q.device)
         rest = (torch.empty_like(q), table.cuda(), positions, items, 0.1, tiles, scratch)
-        return lambda: [attend_triton(q, cache, *rest) for cache in caches]
+
+        def step() -> None:
+            for cache in caches:
+                attend_triton(q, cache, *rest)
+
+        return step

@@ -42,7 +42,10 @@ class LinearSweep:
             for _ in range(depth)
         ]
         self.norm = Norm(_normal(hidden).abs(), 1e-5)
-        self.hidden, self.heads = _normal(max(self.tokens), hidden), _normal(max(self.tokens), queries)
+        self.hidden, self.heads = (
+            _normal(max(self.tokens), hidden),
+            _normal(max(self.tokens), queries),
+        )
         self.inner = _normal(max(self.tokens), inner)
 
     def launches(self) -> list[Callable[[], object]]:
@@ -58,7 +61,9 @@ class LinearSweep:
             chosen = {op: self._candidates(op, tokens)[0] for op in self.layers[0]}
             print(f"{tokens} tokens: {self._time(chosen, tokens):.1f} us a layer by the rules")
             for op, ruled in list(chosen.items()):
-                times = {t: self._time(chosen | {op: t}, tokens) for t in self._candidates(op, tokens)}
+                times = {
+                    t: self._time(chosen | {op: t}, tokens) for t in self._candidates(op, tokens)
+                }
                 chosen[op] = min(times, key=times.__getitem__)
                 library = f" cuBLAS={times[None]:.1f}" if None in times else ""
                 print(f"  {op}: {ranking(times, 6)} | {brief(ruled)}={times[ruled]:.1f}{library}")
@@ -98,7 +103,9 @@ class LinearSweep:
             shapes += [(8, 1024, 8), (2, 2048, 4), (4, 2048, 4), (4, 2048, 8), (2, 4096, 8)]
             found += [MatvecTiles(*s) for s in shapes if s[1] <= weight.values.shape[1]]
         elif tokens <= 256:
-            found += _few(weight, min(runtime.power_of_two(tokens), 128), tokens, op in _INTO_STREAM)
+            found += _few(
+                weight, min(runtime.power_of_two(tokens), 128), tokens, op in _INTO_STREAM
+            )
         if tokens >= 128:
             k = 128 // size
             found += [ManyTiles(128, 256, k, stages, 8) for stages in (3, 4)]

@@ -82,11 +82,12 @@ def attend_triton(
 
 @triton.jit
 def _fetch(
-    cache, cache_tiles, blocks, head, start, end,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_D: tl.constexpr, MASKED: tl.constexpr,
-):  # fmt: skip
-    """Keys and values from `start`. Memory past `end` may hold anything, NaN too, so it is masked."""
+    cache: tl.tensor, cache_tiles: tl.tensor, blocks: tl.tensor, head: tl.tensor, start: tl.tensor,
+    end: tl.tensor,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, TILE_N: tl.constexpr,
+    TILE_D: tl.constexpr, MASKED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Keys and values from `start`. Memory past `end` may hold NaN, so it is never read."""
     TO_VALUES: tl.constexpr = KV_HEADS * BLOCK_SIZE
     n = tl.arange(0, TILE_N)
     d = tl.arange(0, TILE_D)[None, :]
@@ -113,7 +114,10 @@ def _fetch(
 
 
 @triton.jit
-def _absorb(q, keys, values, visible, scale, peak, mass, total):
+def _absorb(
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, scale: tl.tensor,
+    peak: tl.tensor, mass: tl.tensor, total: tl.tensor,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """One step of the online softmax, in base 2."""
     scores = tl.dot(q, keys.to(q.dtype).T, input_precision="ieee")
     if visible is not None:
@@ -128,7 +132,10 @@ def _absorb(q, keys, values, visible, scale, peak, mass, total):
 
 
 @triton.jit
-def _merge(outputs, log_sums, first, parts, used, KV_HEADS: tl.constexpr, TILE_D: tl.constexpr):
+def _merge(
+    outputs: tl.tensor, log_sums: tl.tensor, first: tl.tensor, parts: tl.tensor, used: tl.tensor,
+    KV_HEADS: tl.constexpr, TILE_D: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The weighted mean of a split context's parts, in an order that never varies."""
     TILE_M: tl.constexpr = used.shape[0]
     peak = tl.full((TILE_M,), -1e30, tl.float32)
@@ -150,12 +157,13 @@ def _merge(outputs, log_sums, first, parts, used, KV_HEADS: tl.constexpr, TILE_D
 
 @triton.jit
 def _attend(
-    queries, cache, cache_tiles, out, block_table, positions, items,
-    outputs, log_sums, arrivals, scale, table_stride,
+    queries: tl.tensor, cache: tl.tensor, cache_tiles: tl.tensor, out: tl.tensor,
+    block_table: tl.tensor, positions: tl.tensor, items: tl.tensor, outputs: tl.tensor,
+    log_sums: tl.tensor, arrivals: tl.tensor, scale: tl.tensor, table_stride: tl.tensor,
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, FIELDS: tl.constexpr, WHOLE_TILES: tl.constexpr,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_D: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    BLOCK_SIZE: tl.constexpr, FIELDS: tl.constexpr, WHOLE_TILES: tl.constexpr, TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_D: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     program = tl.program_id(0)
     head = program % KV_HEADS
     item = items + program // KV_HEADS * FIELDS

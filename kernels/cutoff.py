@@ -61,35 +61,37 @@ def find_cutoffs_triton(logits: Tensor, rows: Tensor, state: RowState) -> Tensor
 
 
 @triton.jit
-def _flip(bits):
+def _flip(bits: tl.tensor) -> tl.tensor:
     """Turns a float's bits into an integer of the same order, and back."""
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
 @triton.jit
-def _to_order(x):
+def _to_order(x: tl.tensor) -> tl.tensor:
     return _flip(x.to(tl.int32, bitcast=True)).to(tl.int64)
 
 
 @triton.jit
-def _from_order(order):
+def _from_order(order: tl.tensor) -> tl.tensor:
     return _flip(order.to(tl.int32)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _load(logits, token, VOCAB: tl.constexpr):
+def _load(logits: tl.tensor, token: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     x = tl.load(logits + token, token < VOCAB, float("-inf"))
     return tl.where(x == x, x, float("-inf"))
 
 
 @triton.jit
-def _weigh(x, peak, sharpness):
-    """exp((x - peak) * sharpness). With a sharpness of 0, every token that is not masked counts 1."""
+def _weigh(x: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+    """exp((x - peak) * sharpness). With a sharpness of 0, every unmasked token counts 1."""
     return tl.where(x > float("-inf"), tl.exp((tl.maximum(x, -3e38) - peak) * sharpness), 0.0)
 
 
 @triton.jit
-def _scan(logits, sharpness, VOCAB: tl.constexpr, LANES: tl.constexpr):
+def _scan(
+    logits: tl.tensor, sharpness: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """One pass over a row, in which each lane keeps its four largest logits and its mass."""
     first = tl.full((LANES,), float("-inf"), tl.float32)
     second, third, fourth = first, first, first
@@ -109,7 +111,10 @@ def _scan(logits, sharpness, VOCAB: tl.constexpr, LANES: tl.constexpr):
 
 
 @triton.jit
-def _weight_from(logits, bounds, peak, sharpness, VOCAB: tl.constexpr, LANES: tl.constexpr):
+def _weight_from(
+    logits: tl.tensor, bounds: tl.tensor, peak: tl.tensor, sharpness: tl.tensor,
+    VOCAB: tl.constexpr, LANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """For each of a few bounds, the weight of the row's logits at or above it."""
     sums = tl.zeros((bounds.shape[0], LANES), tl.float32)
     for start in tl.range(0, VOCAB, LANES, num_stages=4):
@@ -120,8 +125,10 @@ def _weight_from(logits, bounds, peak, sharpness, VOCAB: tl.constexpr, LANES: tl
 
 @triton.jit
 def _threshold(
-    logits, kept, spill, floor, peak, sharpness, wanted, VOCAB: tl.constexpr, LANES: tl.constexpr
-):
+    logits: tl.tensor, kept: tl.tensor, spill: tl.tensor, floor: tl.tensor, peak: tl.tensor,
+    sharpness: tl.tensor, wanted: tl.tensor,
+    VOCAB: tl.constexpr, LANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The largest t >= floor at which the logits >= t weigh at least `wanted`; or else floor.
 
     Every logit above `spill` is in `kept`, so an answer from there up needs no further reading.
@@ -143,8 +150,9 @@ def _threshold(
 
 @triton.jit
 def _find_cutoffs(
-    logits, rows, row_params, cutoffs, VOCAB: tl.constexpr, LANES: tl.constexpr, PDL: tl.constexpr
-):
+    logits: tl.tensor, rows: tl.tensor, row_params: tl.tensor, cutoffs: tl.tensor,
+    VOCAB: tl.constexpr, LANES: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     await_previous(PDL)
     logits += tl.program_id(0).to(tl.int64) * VOCAB
     row = tl.load(rows + tl.program_id(0))

@@ -90,14 +90,14 @@ def sample_triton(
 
 
 @triton.jit
-def _mix(x):
+def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ x >> 16) * tl.full((), _FIRST, tl.uint32)
     x = (x ^ x >> 13) * tl.full((), _SECOND, tl.uint32)
     return x ^ x >> 16
 
 
 @triton.jit
-def _noise(low, high, position, token):
+def _noise(low: tl.tensor, high: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
     inner = _mix(low ^ _mix(position + _mix(high + 1)))
     outer = _mix(high + _mix(position ^ _mix(low + 2)))
     bits = _mix(_mix(token ^ inner) + outer) & 0x7FFFFFFF
@@ -110,9 +110,10 @@ def _noise(low, high, position, token):
 
 @triton.jit
 def _best_of_tile(
-    logits, cutoffs, rows, row_params, computed, scores, winners,
+    logits: tl.tensor, cutoffs: tl.tensor, rows: tl.tensor, row_params: tl.tensor,
+    computed: tl.tensor, scores: tl.tensor, winners: tl.tensor,
     VOCAB: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     await_previous(PDL)
     entry = tl.program_id(1)
     token = tl.program_id(0) * TILE + tl.arange(0, TILE)
@@ -133,9 +134,10 @@ def _best_of_tile(
 
 @triton.jit
 def _commit(
-    scores, winners, rows, computed, tokens, out, token_stride,
+    scores: tl.tensor, winners: tl.tensor, rows: tl.tensor, computed: tl.tensor, tokens: tl.tensor,
+    out: tl.tensor, token_stride: tl.tensor,
     TILES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     entry = tl.program_id(0)
     row = tl.load(rows + entry).to(tl.int64)
     position = tl.load(computed + row)

@@ -43,7 +43,7 @@ def scatter_triton(tables: Tensor, packed: Tensor, count: int) -> None:
 
 
 @triton.jit
-def _scatter(tables, packed, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _scatter(tables: tl.tensor, packed: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
     await_previous(PDL)
     segment = packed.to(tl.pointer_type(tl.int64)) + tl.program_id(0) * 3
     to, source, length = tl.load(segment), tl.load(segment + 1), tl.load(segment + 2)
@@ -90,10 +90,12 @@ def prepare_triton(state: RowState, block_sizes: Tensor, entries: Tensor, out: T
 
 @triton.jit
 def _prepare(
-    entries, tokens, computed, block_tables, block_sizes, ids, positions, slots,
-    token_stride, group_stride, table_stride, slot_stride,
+    entries: tl.tensor, tokens: tl.tensor, computed: tl.tensor, block_tables: tl.tensor,
+    block_sizes: tl.tensor, ids: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    token_stride: tl.tensor, group_stride: tl.tensor, table_stride: tl.tensor,
+    slot_stride: tl.tensor,
     GROUPS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     await_previous(PDL)
     entry = entries + tl.program_id(0) * 3
     row, first, count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)

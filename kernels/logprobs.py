@@ -48,16 +48,19 @@ def to_logprobs_triton(
 
 
 @triton.jit
-def _load_kept(logits, token, cutoff, VOCAB: tl.constexpr):
+def _load_kept(
+    logits: tl.tensor, token: tl.tensor, cutoff: tl.tensor, VOCAB: tl.constexpr
+) -> tl.tensor:
     x = tl.load(logits + token, token < VOCAB, float("-inf"))
     return tl.where(x >= cutoff, x, float("-inf"))
 
 
 @triton.jit(do_not_specialize_on_alignment=["chosen", "temperatures", "cutoffs"])
 def _to_logprobs(
-    logits, chosen, temperatures, cutoffs, picked, ranks,
+    logits: tl.tensor, chosen: tl.tensor, temperatures: tl.tensor, cutoffs: tl.tensor,
+    picked: tl.tensor, ranks: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     await_previous(PDL)
     entry = tl.program_id(0)
     logits += entry.to(tl.int64) * VOCAB

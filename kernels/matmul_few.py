@@ -60,7 +60,7 @@ def matmul_few(x: Rows, weight: Weight, out: Tensor, add: bool, tiles: FewTiles)
 
 
 @triton.jit
-def _prefetch(rows, BYTES: tl.constexpr):
+def _prefetch(rows: tl.tensor, BYTES: tl.constexpr) -> None:
     tl.inline_asm_elementwise(
         "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
         "=r,l,r",
@@ -72,7 +72,11 @@ def _prefetch(rows, BYTES: tl.constexpr):
 
 
 @triton.jit
-def _accumulate(total, rows, x, block_scales, n, k, K: tl.constexpr, ALIGNED: tl.constexpr):
+def _accumulate(
+    total: tl.tensor, rows: tl.tensor, x: tl.tensor, block_scales: tl.tensor, n: tl.tensor,
+    k: tl.tensor,
+    K: tl.constexpr, ALIGNED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     if ALIGNED:
         tile = tl.load(rows[:, None] + k[None, :], eviction_policy="evict_first")
     else:
@@ -86,11 +90,12 @@ def _accumulate(total, rows, x, block_scales, n, k, K: tl.constexpr, ALIGNED: tl
 
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul_few(
-    x, x_scales, weight, scales, block_scales, bias, out, tokens,
+    x: tl.tensor, x_scales: tl.tensor, weight: tl.tensor, scales: tl.tensor,
+    block_scales: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr, ALIGNED: tl.constexpr,
-    GATED: tl.constexpr, ADD: tl.constexpr, PREFETCH: tl.constexpr,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    GATED: tl.constexpr, ADD: tl.constexpr, PREFETCH: tl.constexpr, TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     m = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)
     channel = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
     n = tl.minimum(channel, N - 1)

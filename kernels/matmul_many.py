@@ -60,7 +60,9 @@ def matmul_many(x: Rows, weight: Weight, out: Tensor, add: bool, tiles: ManyTile
 
 
 @triton.jit
-def _locate(tile, tiles_m, TILES_N: tl.constexpr, BAND: tl.constexpr):
+def _locate(
+    tile: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr, BAND: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     first = tile // (BAND * TILES_N) * BAND
     height = tl.minimum(tiles_m - first, BAND)
     within = tile % (BAND * TILES_N)
@@ -68,7 +70,11 @@ def _locate(tile, tiles_m, TILES_N: tl.constexpr, BAND: tl.constexpr):
 
 
 @triton.jit
-def _write(out, out_tiles, y, m0, n0, tokens, N: tl.constexpr, ADD: tl.constexpr):
+def _write(
+    out: tl.tensor, out_tiles: tl.tensor, y: tl.tensor, m0: tl.tensor, n0: tl.tensor,
+    tokens: tl.tensor,
+    N: tl.constexpr, ADD: tl.constexpr,
+) -> None:  # fmt: skip
     if ADD:
         m = m0 + tl.arange(0, y.shape[0])[:, None]
         n = n0 + tl.arange(0, y.shape[1])[None, :]
@@ -78,11 +84,12 @@ def _write(out, out_tiles, y, m0, n0, tokens, N: tl.constexpr, ADD: tl.constexpr
 
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul_many(
-    out, out_tiles, x, x_scales, weight, scales, block_scales, bias, tokens,
+    out: tl.tensor, out_tiles: tl.tensor, x: tl.tensor, x_scales: tl.tensor, weight: tl.tensor,
+    scales: tl.tensor, block_scales: tl.tensor, bias: tl.tensor, tokens: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    PROGRAMS: tl.constexpr, BAND: tl.constexpr,
-    TILE_M: tl.constexpr, HALF: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    PROGRAMS: tl.constexpr, BAND: tl.constexpr, TILE_M: tl.constexpr, HALF: tl.constexpr,
+    TILE_K: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     COLUMNS: tl.constexpr = HALF if GATED else 2 * HALF
     TILES_N: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     SECOND: tl.constexpr = (

@@ -38,7 +38,7 @@ def matvec(
 
 
 @triton.jit
-def scale_and_shift(y, scales, bias, n):
+def scale_and_shift(y: tl.tensor, scales: tl.tensor, bias: tl.tensor, n: tl.tensor) -> tl.tensor:
     """Apply the per-channel scales and the bias of output channels n, where there are any."""
     if scales is not None:
         y *= tl.load(scales + n)
@@ -48,7 +48,9 @@ def scale_and_shift(y, scales, bias, n):
 
 
 @triton.jit
-def _load_weights(rows, k, K: tl.constexpr, TILE_K: tl.constexpr):
+def _load_weights(
+    rows: tl.tensor, k: tl.tensor, K: tl.constexpr, TILE_K: tl.constexpr
+) -> tl.tensor:
     # Weights are read once a step, so they should not push anything else out of the cache.
     if K % TILE_K == 0:
         tile = tl.load(rows + k[None, :], eviction_policy="evict_first")
@@ -58,7 +60,9 @@ def _load_weights(rows, k, K: tl.constexpr, TILE_K: tl.constexpr):
 
 
 @triton.jit
-def _load_input(x, gain, k, K: tl.constexpr):
+def _load_input(
+    x: tl.tensor, gain: tl.tensor, k: tl.tensor, K: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     values = tl.load(x + k[None, :], k[None, :] < K, 0.0).to(tl.float32)
     squares = values * values
     if gain is not None:
@@ -68,10 +72,11 @@ def _load_input(x, gain, k, K: tl.constexpr):
 
 @triton.jit
 def _matvec(
-    x, weight, scales, bias, gain, out, eps,
-    N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, gain: tl.tensor,
+    out: tl.tensor, eps: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     channel = tl.program_id(0) * TILE_N + tl.arange(0, TILE_N)
     n = tl.minimum(channel, N - 1)
     k = tl.arange(0, TILE_K)

@@ -57,10 +57,11 @@ def add_norm_triton(stream: Stream, norm: Norm | None, quantize: bool) -> Rows:
 
 @triton.jit
 def _add_norm(
-    stream, pending, gain, bias, out, scales, eps,
+    stream: tl.tensor, pending: tl.tensor, gain: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    scales: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, PARTS: tl.constexpr, LARGEST: tl.constexpr, SMALLEST_SCALE: tl.constexpr,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH

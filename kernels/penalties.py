@@ -65,9 +65,10 @@ def apply_penalties_triton(logits: Tensor, rows: Tensor, state: RowState, scratc
 
 @triton.jit(do_not_specialize=["batch"])
 def _apply_penalties(
-    logits, rows, row_params, computed, tokens, scratch, token_stride, batch,
+    logits: tl.tensor, rows: tl.tensor, row_params: tl.tensor, computed: tl.tensor,
+    tokens: tl.tensor, scratch: tl.tensor, token_stride: tl.tensor, batch: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     await_previous(PDL)
     tallies = scratch + tl.program_id(0).to(tl.int64) * VOCAB
     for entry in range(tl.program_id(0), batch, tl.num_programs(0)):

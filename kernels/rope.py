@@ -84,14 +84,17 @@ def rope_and_cache_triton(
 
 
 @triton.jit
-def _load_halves(at, inside, SIZE: tl.constexpr):
+def _load_halves(at: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
     low = tl.load(at, inside, 0.0).to(tl.float32)
     high = tl.load(at + SIZE // 2, inside, 0.0).to(tl.float32)
     return low, high
 
 
 @triton.jit
-def _store_halves(at, low, high, inside, SIZE: tl.constexpr, LARGEST: tl.constexpr):
+def _store_halves(
+    at: tl.tensor, low: tl.tensor, high: tl.tensor, inside: tl.tensor,
+    SIZE: tl.constexpr, LARGEST: tl.constexpr,
+) -> None:  # fmt: skip
     if LARGEST > 0:
         low, high = tl.clamp(low, -LARGEST, LARGEST), tl.clamp(high, -LARGEST, LARGEST)
     tl.store(at, low.to(at.dtype.element_ty), inside)
@@ -99,18 +102,22 @@ def _store_halves(at, low, high, inside, SIZE: tl.constexpr, LARGEST: tl.constex
 
 
 @triton.jit
-def _normalize(low, high, gain_low, gain_high, eps, SIZE: tl.constexpr):
+def _normalize(
+    low: tl.tensor, high: tl.tensor, gain_low: tl.tensor, gain_high: tl.tensor, eps: tl.tensor,
+    SIZE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + eps)[:, None]
     return low * factor * gain_low, high * factor * gain_high
 
 
 @triton.jit
 def _rope_and_cache(
-    qkv, cache, positions, slots, cos_sin, query_gain, key_gain, eps,
+    qkv: tl.tensor, cache: tl.tensor, positions: tl.tensor, slots: tl.tensor, cos_sin: tl.tensor,
+    query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     LARGEST: tl.constexpr, TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, TILE_HALF: tl.constexpr,
     PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     d = tl.arange(0, TILE_HALF)[None, :]
     query_head = tl.arange(0, TILE_Q)[:, None]

@@ -62,10 +62,10 @@ class RowState(NamedTuple):
 
 
 @triton.jit
-def int_param(row_params, row, COLUMN: tl.constexpr):
+def int_param(row_params: tl.tensor, row: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
     return tl.load(row_params + row * NUM_PARAMS + COLUMN)
 
 
 @triton.jit
-def float_param(row_params, row, COLUMN: tl.constexpr):
+def float_param(row_params: tl.tensor, row: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
     return tl.load(row_params + row * NUM_PARAMS + COLUMN).to(tl.float32, bitcast=True)

@@ -58,10 +58,12 @@ def apply_rules_triton(logits: Tensor, rows: Tensor, state: RowState) -> None:
 
 @triton.jit
 def _apply_rules(
-    logits, rows, row_params, computed, tokens, rules, prefixes, allowed,
-    token_stride, rule_stride, prefix_stride, allowed_stride,
+    logits: tl.tensor, rows: tl.tensor, row_params: tl.tensor, computed: tl.tensor,
+    tokens: tl.tensor, rules: tl.tensor, prefixes: tl.tensor, allowed: tl.tensor,
+    token_stride: tl.tensor, rule_stride: tl.tensor, prefix_stride: tl.tensor,
+    allowed_stride: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, RULE_BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     await_previous(PDL)
     logits += tl.program_id(0).to(tl.int64) * VOCAB
     row = tl.load(rows + tl.program_id(0)).to(tl.int64)

@@ -47,7 +47,7 @@ def target_of(device: torch.device) -> Target | None:
     """The GPU to run Triton kernels on, or None where the torch versions run."""
     if device.type != "cuda":
         return None
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     capability = gpu.major * 10 + gpu.minor
     return Target(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
@@ -75,7 +75,7 @@ def tiled(tensor: torch.Tensor, *tile: int) -> Any:
 
 
 @triton.jit
-def await_previous(PDL: tl.constexpr):
+def await_previous(PDL: tl.constexpr) -> None:
     """Wait for the previous kernel's results, then let the next kernel start its early part."""
     if PDL:
         tl.extra.cuda.gdc_wait()

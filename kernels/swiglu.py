@@ -26,12 +26,14 @@ def swiglu_triton(gate_up: Tensor) -> Tensor:
 
 
 @triton.jit
-def gated(gate, up):
+def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit
-def _swiglu(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _swiglu(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
     TILES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // TILES).to(tl.int64)
     column = tl.program_id(0) % TILES * BLOCK + tl.arange(0, BLOCK)

@@ -1,4 +1,4 @@
-"""From hidden states to tokens: the output head, the logit edits and the draw, a slice at a time."""
+"""From hidden states to tokens: the output head, the logit edits and the draw, in slices."""
 
 import torch
 from torch import Tensor

@@ -39,7 +39,8 @@ class Tables:
 
     def flush(self) -> None:
         """Apply the queued writes, in stream order, without waiting for the device."""
-        count, header = len(self._values), []
+        count = len(self._values)
+        header: list[int] = []
         end = 6 * count
         for destination, values in zip(self._destinations, self._values, strict=True):
             header += (destination, end, len(values))

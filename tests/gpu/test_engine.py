@@ -40,7 +40,9 @@ def traffic(count, seed=0, **options):
     rng = random.Random(seed)
     shared = rng.choices(range(VOCAB), k=200)
     lengths = [rng.choice([1, 5, 30, 100, 300, 900]) for _ in range(count)]
-    prompts = [shared * (i % 3 == 0) + rng.choices(range(VOCAB), k=n) for i, n in enumerate(lengths)]
+    prompts = [
+        shared * (i % 3 == 0) + rng.choices(range(VOCAB), k=n) for i, n in enumerate(lengths)
+    ]
     params = [
         SamplingParams(
             max_tokens=rng.randint(1, 150), temperature=i % 2, seed=i, ignore_eos=True, **options
@@ -60,7 +62,9 @@ def distributions(model, result):
 def of_chosen(model, results):
     return torch.cat(
         [
-            distributions(model, r).cpu()[range(len(r.outputs[0].token_ids)), r.outputs[0].token_ids]
+            distributions(model, r).cpu()[
+                range(len(r.outputs[0].token_ids)), r.outputs[0].token_ids
+            ]
             for r in results
         ]
     )
@@ -71,7 +75,9 @@ def reported(results):
         [
             entry[token].logprob
             for result in results
-            for token, entry in zip(result.outputs[0].token_ids, result.outputs[0].logprobs, strict=True)
+            for token, entry in zip(
+                result.outputs[0].token_ids, result.outputs[0].logprobs, strict=True
+            )
         ]
     )
 
@@ -146,7 +152,9 @@ def test_no_kernel_is_compiled_after_start_up(tmp_path, monkeypatch):
     folder = checkpoint(tmp_path, "llama-llama3")
     with LLM(folder, skip_tokenizer_init=True, multiprocess=False, **ROOMY) as llm:
         late = []
-        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: late.append(k["repr"]))
+        monkeypatch.setattr(
+            triton.knobs.runtime, "jit_cache_hook", lambda **k: late.append(k["repr"])
+        )
         for count in (1, 3, 17, 70, 256):
             for options in ({}, {"logprobs": 5, "prompt_logprobs": 1, "top_k": 9, "min_tokens": 1}):
                 llm.generate(*traffic(count, seed=count, **options), use_tqdm=False)
@@ -158,4 +166,6 @@ def test_a_cache_that_another_process_leaves_no_room_for_says_how_much_is_missin
     held = torch.empty(4 * 2**30, dtype=torch.uint8, device="cuda")
     asked = torch.cuda.mem_get_info()[1] - held.nbytes
     with pytest.raises(InsufficientMemoryError, match=r"kv_cache_memory_bytes.* GiB is missing"):
-        LLM(folder, skip_tokenizer_init=True, kv_cache_memory_bytes=asked, max_num_batched_tokens=64)
+        LLM(
+            folder, skip_tokenizer_init=True, kv_cache_memory_bytes=asked, max_num_batched_tokens=64
+        )

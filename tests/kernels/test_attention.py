@@ -26,7 +26,9 @@ class Step:
         rows = np.arange(len(requests), dtype=np.int32)[::-1].copy()
         self.entries = Entries(rows, starts, counts, counts.cumsum() - counts)
         self.positions = ints(np.concatenate([np.arange(s, s + c) for s, c in requests]))
-        self.queries = normal(counts.sum(), layout.heads + 2, layout.size, dtype=layout.dtype)[:, 2:]
+        self.queries = normal(counts.sum(), layout.heads + 2, layout.size, dtype=layout.dtype)[
+            :, 2:
+        ]
         width = -(-int((starts + counts).max()) // size // 16) * 16 + 16
         self.table = ints(torch.randperm(len(rows) * width).view(-1, width))
         shape = (self.table.numel(), 2, layout.kv_heads, size, layout.size)
@@ -63,7 +65,10 @@ class Step:
         planner = WorkPlanner(self.layout, runtime.target_of(DEVICE), fixed_order)
         narrow, wide = planner.plan(self.entries)
         scratch = planner.scratch(DEVICE)
-        launches = [(narrow, planner.narrow, scratch), (wide, planner.wide._replace(**wide_tiles), None)]
+        launches = [
+            (narrow, planner.narrow, scratch),
+            (wide, planner.wide._replace(**wide_tiles), None),
+        ]
         for _ in range(1 + ON_GPU):  # a second launch shows that the scratch was left clean
             out = self.blank()
             for items, tiles, parts in launches:
@@ -83,7 +88,14 @@ def check(step, **options):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "block_size"),
-    [(4, 1, 128, 64), (6, 2, 64, 16), (2, 2, 80, 128), (7, 1, 96, 64), (2, 1, 256, 32), (20, 1, 8, 1)],
+    [
+        (4, 1, 128, 64),
+        (6, 2, 64, 16),
+        (2, 2, 80, 128),
+        (7, 1, 96, 64),
+        (2, 1, 256, 32),
+        (20, 1, 8, 1),
+    ],
 )
 def test_a_mixed_batch_matches_torch(heads, kv_heads, size, block_size, dtype):
     check(Step(MIXED, HeadLayout(heads, kv_heads, size, block_size, dtype, dtype)))
@@ -124,7 +136,9 @@ def test_work_lists_cover_each_token_once_and_stay_within_their_bounds(seed):
         count = rng.integers(1, rng.choice([4, 300]))
         counts = np.where(rng.random(count) < rng.random(), 1, rng.integers(1, 90, count))
         starts = (2 ** rng.uniform(0, 16, count)).astype(int)
-        narrow, wide = planner.plan(Entries(np.arange(count), starts, counts, counts.cumsum() - counts))
+        narrow, wide = planner.plan(
+            Entries(np.arange(count), starts, counts, counts.cumsum() - counts)
+        )
         assert len(narrow) <= planner.most_narrow(counts.sum(), count)
         assert len(wide) <= planner.most_wide(counts.sum(), count)
         assert (narrow[2 * planner.fill :, 4] == 1).all()

@@ -23,7 +23,11 @@ EVERY_ENGINE = {
     [
         (80, {}, {"_matvec", "_swiglu"}),
         (90, {}, {"_matvec"}),
-        (90, {"quantization": "fp8", "kv_cache_dtype": "fp8", "batch_invariant": True}, {"_matmul_many"}),
+        (
+            90,
+            {"quantization": "fp8", "kv_cache_dtype": "fp8", "batch_invariant": True},
+            {"_matmul_many"},
+        ),
     ],
 )
 def test_kernels_compile_and_fit_shared_memory(capability, options, also, tmp_path):

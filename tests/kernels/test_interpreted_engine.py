@@ -1,4 +1,4 @@
-"""The engine's GPU path, padding and all, run through the interpreter and set beside its CPU path."""
+"""The engine's GPU path, padding and all, run in the interpreter beside its CPU path."""
 
 import random
 

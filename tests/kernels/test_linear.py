@@ -113,7 +113,11 @@ def test_fixed_order_gives_a_row_the_same_bits_in_any_batch(scale_rows, gated):
 
 @pytest.mark.parametrize("centered", [False, True])
 def test_add_norm_matches_torch(centered, dtype):
-    x, pending, norm = normal(5, 200, dtype=dtype), normal(2, 5, 200), make_norm(200, dtype, centered)
+    x, pending, norm = (
+        normal(5, 200, dtype=dtype),
+        normal(2, 5, 200),
+        make_norm(200, dtype, centered),
+    )
     ours, theirs = Stream(x.clone(), pending), Stream(x.clone(), pending)
     expected = add_norm_torch(theirs, norm, False).values
     assert_near(add_norm_triton(ours, norm, False).values, expected, TOLERANCE[dtype])

@@ -58,7 +58,11 @@ def test_prepare_matches_torch_and_pads():
     for version in (inputs.prepare_triton, inputs.prepare_torch):
         joins = [request(2, range(100, 1500)), request(0, range(40))]
         joins[0].computed, joins[1].computed = 64, 39
-        writes = [BlockWrite(g, row, 0, list(range(row + g, 200, 7)) * 4) for g in (0, 1) for row in (0, 2)]
+        writes = [
+            BlockWrite(g, row, 0, list(range(row + g, 200, 7)) * 4)
+            for g in (0, 1)
+            for row in (0, 2)
+        ]
         state, _ = seat(joins, writes=writes)
         out = inputs.TokenInputs(ints([9] * 1312), ints([9] * 1312), ints([[9] * 1312] * 2))
         version(state, ints([16, 64]), ints([[2, 0, 1300], [0, 1300, 1], [-1, 1301, 11]]), out)
@@ -90,7 +94,11 @@ def test_rules_match_torch():
 
 def test_penalties_match_torch_and_leave_their_scratch_clean():
     rng = random.Random(0)
-    options = [{"repetition_penalty": 1.3}, {}, {"frequency_penalty": 0.1, "presence_penalty": -1.0}]
+    options = [
+        {"repetition_penalty": 1.3},
+        {},
+        {"frequency_penalty": 0.1, "presence_penalty": -1.0},
+    ]
     options += [{"repetition_penalty": 0.7, "frequency_penalty": 1.0, "presence_penalty": 0.5}] * 2
     state, rows = seat(
         [request(i, rng.choices(range(900), k=1500), 700, **o) for i, o in enumerate(options)]
@@ -143,7 +151,9 @@ def test_top_k_is_exact_when_the_best_tokens_share_a_lane_or_are_few():
 
 def test_draws_match_torch_and_are_appended():
     seeds = [0, 1, -5, 2**63 + 11, 2**32, 7, 8, 9]
-    joins = [request(i, [1] * (i + 1), seed=s, temperature=i % 4 * 0.6) for i, s in enumerate(seeds)]
+    joins = [
+        request(i, [1] * (i + 1), seed=s, temperature=i % 4 * 0.6) for i, s in enumerate(seeds)
+    ]
     logits, cutoffs = normal(8, VOCAB, scale=2), normal(8)
     logits[5], logits[6], logits[7, 1:] = -torch.inf, torch.nan, -torch.inf
     cutoffs[5:] = -torch.inf
