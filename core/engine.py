@@ -43,7 +43,7 @@ class EngineCore:
         if self.in_flight and (not batch or len(self.in_flight) == self.depth):
             self._settle_oldest()
         if self._log:
-            self._log.tick()
+            self._log.tick(self.has_work)
 
     def handle(self, client: bytes, message: messages.ClientMessage) -> None:
         match message:
@@ -60,6 +60,8 @@ class EngineCore:
                 except Exception as error:  # a failed control call fails only its caller
                     reply = messages.Reply(call_id, error=ErrorInfo.of(error))
                 self._replies.append((client, reply))
+        if self._log:
+            self._log.tick(self.has_work)
 
     def take_messages(self) -> list[tuple[bytes, messages.CoreMessage]]:
         """What is due to each client since the last call."""

@@ -21,19 +21,24 @@ class Totals:
 
 
 class StatsLog:
-    """Writes the rates since its last line to standard error, while the engine is busy."""
+    """Writes the rates since its last line to standard error. Idle time does not count."""
 
     def __init__(self, read: Callable[[], EngineStats]) -> None:
         self._read = read
         self._last = read()
-        self._last_time = time.monotonic()
+        self._seconds = 0.0
+        self._busy_since: float | None = None
 
-    def tick(self) -> None:
-        seconds = time.monotonic() - self._last_time
-        if seconds < LOG_EVERY_SECONDS:
+    def tick(self, busy: bool) -> None:
+        """busy: whether the engine has work from now until the next tick."""
+        clock = time.monotonic()
+        if self._busy_since is not None:
+            self._seconds += clock - self._busy_since
+        self._busy_since = clock if busy else None
+        if (seconds := self._seconds) < LOG_EVERY_SECONDS:
             return
         now, last = self._read(), self._last
-        self._last, self._last_time = now, self._last_time + seconds
+        self._last, self._seconds = now, 0.0
         print(
             f"hotloop: {(now.prefill_tokens - last.prefill_tokens) / seconds:.0f} prompt and "
             f"{(now.generated_tokens - last.generated_tokens) / seconds:.0f} generated tokens/s, "
