@@ -1,0 +1,204 @@
+"""A model of the device that notices every misuse of its memory, and a core that runs on it."""
+
+import itertools
+from collections import defaultdict
+from types import SimpleNamespace
+from unittest import mock
+
+import msgspec
+import numpy as np
+
+from hotloop import EngineArgs
+from hotloop.core import startup
+from hotloop.core.engine import EngineCore
+from hotloop.protocol.config import DeviceInfo, KVGroup, MemoryReport, ModelInfo
+from hotloop.protocol.messages import (
+    Abort,
+    Call,
+    NewRequest,
+    Outputs,
+    ResetPrefixCache,
+    Submit,
+    TokenLogprobs,
+)
+from hotloop.protocol.params import TokenParams
+from hotloop.protocol.plan import NO_TOKEN, StepResult
+
+VOCAB = 50
+SALTS = (None, "a", "b")
+"""A request's salt is `SALTS[seed % 3]`, which is how the device knows it."""
+FAILING_SEED = 999
+"""Nothing can be sampled for this seed at positions divisible by five."""
+
+
+def digests(tokens):
+    """One number for each prefix, which stands for the KV of that prefix's last token."""
+    return list(itertools.accumulate(tokens, lambda *pair: hash(pair), initial=0))[1:]
+
+
+def next_token(tokens, seed):
+    if seed == FAILING_SEED and len(tokens) % 5 == 0:
+        return NO_TOKEN
+    return hash((digests(tokens)[-1], seed)) % VOCAB
+
+
+def score(tokens, position):
+    return TokenLogprobs(-float(digests(tokens[: position + 1])[-1] % 1000), 1, [], [])
+
+
+class FakeDevice:
+    """An executor. Each KV slot records whose prefix it holds, and every read is checked."""
+
+    def __init__(self, kind="cpu", total=2**30, memory=None, max_positions=256):
+        self.info = DeviceInfo(kind, "a fake device", total)
+        self.memory = memory or MemoryReport(weights=0, working=0, available=total, block=1)
+        self.model = ModelInfo("fake", "", {}, VOCAB, num_layers=2, max_positions=max_positions)
+        self.weights = 0
+        """Changing this makes all KV computed so far invalid."""
+        self.rows, self.slots, self.tables = {}, {}, defaultdict(dict)
+
+    def inspect(self, args, report):
+        return self.model, self.info
+
+    def load(self, config, report):
+        return self.memory
+
+    def start(self, config, report):
+        self.config = config
+
+    def shutdown(self):
+        pass
+
+    def forward(self, plan):
+        self.plan = plan
+        assert len(set(plan.rows)) == len(plan.rows)
+        assert min(plan.counts) > 0 and sum(plan.counts) <= self.config.max_num_batched_tokens
+        self._update(plan)
+        writes = []
+        for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
+            state = self.rows[row]
+            assert start == state.computed and start + count <= len(state.tokens)
+            state.computed += count
+            writes += self._contents(row, start)
+        assert len(dict(writes)) == len(writes), "two rows write one slot"
+        self.slots.update(writes)
+        for row in plan.rows:
+            for slot, expected in self._contents(row, 0):
+                assert self.slots.get(slot) == expected, f"row {row} reads the wrong KV in {slot}"
+
+    def sample(self):
+        plan, result = self.plan, StepResult([])
+        for request in plan.prompt_scores:
+            state, first = self.rows[request.row], plan.starts[plan.rows.index(request.row)]
+            positions = range(request.start, request.start + request.count)
+            assert first <= positions[0] - 1 and positions[-1] - 1 < state.computed
+            result.prompt_logprobs.append([score(state.tokens, p) for p in positions])
+        for entry in plan.sampled:
+            state = self.rows[plan.rows[entry]]
+            assert state.computed == len(state.tokens) < self.config.max_model_len
+            result.tokens.append(next_token(state.tokens, state.seed))
+            state.tokens.append(max(result.tokens[-1], 0))
+        return SimpleNamespace(result=lambda: result)
+
+    def _update(self, plan):
+        assert len({join.row for join in plan.joins} & set(plan.rows)) == len(plan.joins)
+        for join in plan.joins:
+            assert 0 <= join.row < self.config.max_num_seqs
+            self.rows[join.row] = SimpleNamespace(
+                tokens=join.tokens.tolist(), computed=join.computed, seed=join.params.seed
+            )
+            self.tables.pop(join.row, None)
+        cells = []
+        for write in plan.block_writes:
+            for index, block in enumerate(write.blocks, write.start):
+                assert 0 <= block < self.config.num_blocks
+                self.tables[write.row][write.group, index] = block
+                cells.append((write.row, write.group, index))
+        assert len(set(cells)) == len(cells)
+
+    def _contents(self, row, start):
+        state = self.rows[row]
+        prefixes = digests(state.tokens[: state.computed])
+        for number, group in enumerate(self.config.kv_groups):
+            for position in range(start, state.computed):
+                index, offset = divmod(position, group.block_size)
+                content = (number, self.weights, SALTS[state.seed % 3], prefixes[position])
+                yield (self.tables[row][number, index], offset), content
+
+
+class Harness:
+    """Plays the clients of a real `EngineCore`."""
+
+    def __init__(self, device=None, second_block_size=None, **arguments):
+        resolve = startup.resolve_config
+
+        def resolve_groups(*given):
+            config = resolve(*given)
+            extra = (KVGroup("full", (1,), second_block_size),) if second_block_size else ()
+            return msgspec.structs.replace(config, kv_groups=config.kv_groups + extra)
+
+        self.device, self.reports = device or FakeDevice(), []
+        with mock.patch.object(startup, "resolve_config", resolve_groups):
+            args = EngineArgs("fake", **{"block_size": 4} | arguments)
+            self.core = EngineCore(args, self.reports.append, self.device)
+        self.config = self.core.config
+        self.deltas, self.finished, self.replies = defaultdict(list), [], []
+        self._ids = defaultdict(itertools.count)
+
+    def submit(self, prompt, seed=0, priority=0, arrival_time=0.0, client=b"", **params):
+        request = NewRequest(
+            next(self._ids[client]),
+            np.array(prompt, dtype=np.int32),
+            TokenParams(seed=seed, **params),
+            priority=priority,
+            arrival_time=arrival_time,
+            cache_salt=SALTS[seed % 3],
+        )
+        self.core.handle(client, Submit([request]))
+        return client, request.id
+
+    def abort(self, key):
+        self.core.handle(key[0], Abort([key[1]]))
+
+    def reset(self, running=False):
+        self.core.handle(b"", Call(0, ResetPrefixCache(running)))
+        self._collect()
+        done = self.replies.pop().result
+        self.device.weights += done
+        return done
+
+    def step(self, count=1):
+        for _ in range(count):
+            self.core.step()
+        self._collect()
+
+    def drain(self):
+        for _ in range(5000):
+            self.step()
+            if not self.core.has_work:
+                stats = self.core.stats()
+                assert stats.num_free_blocks == stats.num_blocks
+                assert stats.num_free_rows == self.config.max_num_seqs
+                assert (stats.num_running, stats.num_waiting) == (0, 0)
+                return
+        raise AssertionError("the requests never end")
+
+    def cached_tokens(self, prompt, **options):
+        """Run a prompt alone for one token, and return how much of it came from the cache."""
+        key = self.submit(prompt, max_tokens=1, **options)
+        self.drain()
+        return self.deltas[key][0].started.num_cached_tokens
+
+    def tokens(self, key):
+        return [token for delta in self.deltas[key] for token in delta.token_ids]
+
+    def _collect(self):
+        for client, message in self.core.take_messages():
+            if not isinstance(message, Outputs):
+                self.replies.append(message)
+                continue
+            for delta in message.deltas:
+                assert (client, delta.id) not in self.finished
+                self.deltas[client, delta.id].append(delta)
+                if delta.finished:
+                    self.finished.append((client, delta.id))

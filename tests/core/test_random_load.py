@@ -1,0 +1,98 @@
+"""Whatever arrives, and however small the cache, each request gets what it would get alone."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from hotloop.protocol.plan import NO_TOKEN
+from tests.core.support import FAILING_SEED, VOCAB, FakeDevice, Harness, next_token, score
+
+
+def alone(prompt, context, seed, max_tokens, stop_token_ids, **_):
+    """The tokens and the finish reason of a request, with no scheduler involved."""
+    tokens = list(prompt)
+    while len(tokens) < min(context, len(prompt) + (max_tokens or context)):
+        if (token := next_token(tokens, seed)) == NO_TOKEN:
+            return tokens[len(prompt) :], "error"
+        tokens.append(token)
+        if token in stop_token_ids:
+            return tokens[len(prompt) :], "stop"
+    return tokens[len(prompt) :], "length"
+
+
+def random_request(rng, stems, harness):
+    prompt = rng.choice(stems)[: rng.randint(1, 40)] + rng.choices(range(3), k=rng.randint(0, 3))
+    ranked = harness.config.scheduling_policy == "priority"
+    return {
+        "prompt": prompt[: harness.config.max_model_len - 1],
+        "client": rng.choice([b"one", b"two"]),
+        "seed": rng.choice([0, 0, 0, 1, 2, 3, 6, FAILING_SEED]),
+        "priority": rng.randint(-1, 1) * ranked,
+        "arrival_time": rng.random(),
+        "max_tokens": rng.choice([1, 2, 5, 12, None]),
+        "stop_token_ids": rng.sample(range(VOCAB), rng.choice([0, 4])),
+        "prompt_logprobs": rng.choice([None, None, 0]),
+    }
+
+
+def play(rng, **arguments):
+    harness = Harness(
+        FakeDevice(max_positions=56),
+        block_size=rng.choice([1, 2, 4, 8]),
+        num_gpu_blocks_override=rng.randint(12, 40),
+        max_num_seqs=rng.randint(1, 8),
+        max_num_batched_tokens=rng.choice([1, 3, 8, 17, 64]),
+        enable_prefix_caching=rng.random() < 0.85,
+        **arguments,
+    )
+    context = harness.config.max_model_len
+    stems = [rng.choices(range(VOCAB), k=40) for _ in range(3)]
+    requests, aborted = {}, set()
+    for _ in range(120):
+        event = rng.random()
+        if event < 0.25:
+            request = random_request(rng, stems, harness)
+            requests[harness.submit(**request)] = request
+            # As the next turn of a chat does, a later prompt may go on from this one's output.
+            stems.append(request["prompt"] + alone(context=context, **request)[0])
+        elif event < 0.31 and requests:
+            key = rng.choice(list(requests)[-8:])
+            harness.abort(key)
+            aborted.add(key)
+        elif event < 0.33:
+            harness.reset(running=rng.random() < 0.5)
+        else:
+            harness.step()
+    harness.drain()
+
+    for key, request in requests.items():
+        tokens, reason = alone(context=context, **request)
+        deltas, prompt = harness.deltas[key], request["prompt"]
+        if key in aborted and key not in harness.finished:
+            assert harness.tokens(key) == tokens[: len(deltas)]
+        else:
+            assert (harness.tokens(key), deltas[-1].finished.reason) == (tokens, reason)
+        assert not any(delta.started for delta in deltas[1:])
+        if deltas and request["prompt_logprobs"] is not None:
+            expected = [score(prompt, position) for position in range(1, len(prompt))]
+            assert deltas[0].started.prompt_logprobs == expected
+    stats = harness.core.stats()
+    return Counter(preemptions=stats.preemptions, cached=stats.cached_tokens, aborts=len(aborted))
+
+
+@pytest.mark.parametrize("second_block_size", [None, 2, 3])
+@pytest.mark.parametrize("scheduling_policy", ["fcfs", "priority"])
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_every_request_ends_with_its_own_tokens_and_nothing_leaks(
+    async_scheduling, scheduling_policy, second_block_size
+):
+    seen = Counter()
+    for seed in range(25):
+        seen += play(
+            random.Random(seed),
+            async_scheduling=async_scheduling,
+            scheduling_policy=scheduling_policy,
+            second_block_size=second_block_size,
+        )
+    assert min(seen["preemptions"], seen["cached"], seen["aborts"]) > 30

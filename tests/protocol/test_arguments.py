@@ -1,0 +1,51 @@
+"""Engine arguments and token ids are taken in any usual form, or refused by name."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from hotloop import ConfigError, EngineArgs, InvalidRequestError, UnknownArgumentError
+from hotloop.protocol.validate import token_array
+
+
+def test_an_unknown_argument_suggests_the_nearest_name():
+    with pytest.raises(UnknownArgumentError, match="'max_model_len'"):
+        EngineArgs("m", max_model_length=5)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"gpu_memory_utilization": 1.5},
+        {"gpu_memory_utilization": float("nan")},
+        {"max_model_len": 0},
+        {"block_size": 24},
+        {"quantization": "awq"},
+        {"kv_cache_dtype": "fp8_e5m2"},
+        {"enforce_eager": "yes"},
+        {"kv_cache_memory_bytes": 1, "num_gpu_blocks_override": 1},
+    ],
+)
+def test_a_value_that_cannot_be_honoured_is_refused_by_name(arguments):
+    with pytest.raises(ConfigError, match=next(iter(arguments))):
+        EngineArgs("m", **arguments)
+
+
+def test_paths_and_numpy_and_torch_values_become_plain():
+    args = EngineArgs(Path("m"), dtype=torch.bfloat16, max_num_seqs=np.int64(4))
+    assert args == EngineArgs("m", dtype="bfloat16", max_num_seqs=4)
+
+
+@pytest.mark.parametrize(
+    "ids", [(0, 1, 2), range(3), np.arange(3), torch.arange(3), list(np.arange(3))]
+)
+def test_token_ids_come_in_any_sequence(ids):
+    assert token_array("ids", ids).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("ids", [[1.0], ["1"], [None], [2**31], [2**70], np.ones((2, 2), int), "1"])
+def test_what_is_not_a_token_id_is_refused(ids):
+    with pytest.raises(InvalidRequestError, match="ids: "):
+        token_array("ids", ids)
