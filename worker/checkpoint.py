@@ -1,5 +1,6 @@
 """Finds or downloads a checkpoint, and reads what its JSON files say about the model."""
 
+import difflib
 import json
 import os
 from collections.abc import Callable
@@ -10,11 +11,20 @@ from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import ModelInfo
 from hotloop.protocol.errors import CheckpointError, ConfigError, InvalidRequestError
 from hotloop.protocol.params import SamplingParams
-from hotloop.worker import models
+from hotloop.worker import fp8_config, models
+from hotloop.worker.models.rotary import override_rope
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
+_COMMON_KEYS = (
+    "model_type",
+    "architectures",
+    "dtype",
+    "torch_dtype",
+    "eos_token_id",
+    "quantization_config",
+)
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -29,18 +39,21 @@ def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
     folder = Path(args.model).expanduser()
     remote = not folder.exists()
     if remote:
-        folder = _download(args, ["config.json", "generation_config.json", INDEX_FILE])
+        folder = _download(args, ["config.json", "generation_config.json", INDEX_FILE], quiet=True)
     elif not folder.is_dir():
         raise CheckpointError(f"model={args.model!r} is a file; give the checkpoint's folder")
     elif args.revision:
         raise ConfigError(f"revision={args.revision!r} applies to a Hub model, not to a folder")
 
-    hf_config = read_json(folder / "config.json") | (args.hf_overrides or {})
+    hf_config = _override(read_json(folder / "config.json"), args.hf_overrides or {})
     shape = models.family_of(hf_config).describe(hf_config)
+    fp8_config.check(hf_config.get("quantization_config"))
     if remote and args.load_format != "dummy":  # only now that the model is known to run
-        report(f"Fetching the weights of {args.model}")
         index = read_index(folder)
-        folder = _download(args, sorted(set(index.values())) if index else [SINGLE_FILE])
+        files = sorted(set(index.values())) if index else [SINGLE_FILE]
+        if not all((folder / file).exists() for file in files):
+            report(f"Fetching the weights of {args.model}")
+            folder = _download(args, files)
 
     path = folder / "generation_config.json"
     generation = read_json(path) if path.exists() else {}
@@ -86,12 +99,34 @@ def read_index(folder: Path) -> dict[str, str] | None:
     return index
 
 
-def _download(args: EngineArgs, files: list[str]) -> Path:
+def _override(saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    hf_config = saved | overrides | override_rope(saved, overrides)
+    known = [*saved, *_COMMON_KEYS, *models.family_of(hf_config).config_keys]
+    for key in overrides.keys() - known:
+        raise ConfigError(
+            f"hf_overrides: {key!r} would have no effect on a {hf_config['model_type']} model; "
+            f"the nearest name is {difflib.get_close_matches(key, known, n=1, cutoff=0)[0]!r}"
+        )
+    return hf_config
+
+
+def _download(args: EngineArgs, files: list[str], quiet: bool = False) -> Path:
     """Fetch those of `files` that the repository has, or find them in the Hub's local cache."""
     from huggingface_hub import snapshot_download
+    from tqdm.auto import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options["disable"] = True
+            super().__init__(*args, **options)
 
     try:
-        return Path(snapshot_download(args.model, revision=args.revision, allow_patterns=files))
+        bars: Any = Hidden if quiet else None
+        return Path(
+            snapshot_download(
+                args.model, revision=args.revision, allow_patterns=files, tqdm_class=bars
+            )
+        )
     except Exception as error:  # the Hub's client raises its HTTP library's errors as well
         raise CheckpointError(
             f"model={args.model!r} is not a folder, and fetching it from the Hugging Face Hub "

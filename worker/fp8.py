@@ -22,25 +22,18 @@ STORED_TYPE = "F8_E4M3"
 CALIBRATION = re.compile(r".*\.(input_scale(_ub)?|activation_scale|(k|v|kv|q|prob)_scale)$")
 """Static scales for activations and the KV cache, which run-time scaling has no use for."""
 
-_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
-
 
 def convert(model: CausalLM, config: EngineConfig, tensors: dict[str, Stored] | None) -> None:
     """Give FP8 storage to the layers that need it, before the model has any memory."""
-    published = config.model.hf_config.get("quantization_config")
-    method = published.get("quant_method") if isinstance(published, dict) else published
-    if published and method not in _METHODS:
-        raise CheckpointError(
-            f"config.json: quantization_config has quant_method {method!r}; "
-            "of quantized checkpoints only FP8 ones are supported"
-        )
+    published = {name for name, stored in (tensors or {}).items() if stored.dtype == STORED_TYPE}
+    dummy_fp8 = tensors is None and config.model.hf_config.get("quantization_config")
+    # In a published checkpoint, a layer left in 16 bits was left so on purpose.
+    everywhere = not published and (config.quantization or dummy_fp8)
     for layer in model.layers.modules():
         if not isinstance(layer, Linear):
             continue
-        names = [f"{source}.weight" for source in layer.sources]
-        stored = [n for n in names if tensors and n in tensors and tensors[n].dtype == STORED_TYPE]
-        # In a published checkpoint, a layer left in 16 bits was left so on purpose.
-        if stored or (bool(config.quantization) if not published else tensors is None):
+        stored = published.intersection(f"{source}.weight" for source in layer.sources)
+        if stored or everywhere:
             require_fp8(torch_device(config.device), "an FP8 model")
             outputs, inputs = layer.weight.shape
             blocks = any(_has_blocks(name, tensors or {}) for name in stored)

@@ -71,6 +71,8 @@ class CausalLM(nn.Module):
     architectures: ClassVar[tuple[str, ...]]
     prefix: ClassVar[str]
     """What tensor names start with in a checkpoint that has the output head."""
+    config_keys: ClassVar[tuple[str, ...]]
+    """What the family reads from config.json."""
 
     shape: Shape
     embedding: Embedding

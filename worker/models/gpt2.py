@@ -62,6 +62,7 @@ class Layer(DecoderLayer):
 class GPT2(CausalLM):
     architectures = ("GPT2LMHeadModel", "GPT2Model")
     prefix = "transformer."
+    config_keys = Settings.__struct_fields__
 
     def __init__(self, hf_config: dict[str, Any], layers: range, context: int) -> None:
         super().__init__(hf_config, layers, context)

@@ -11,7 +11,7 @@ from hotloop.kernels.rope import HeadTransform
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import CausalLM, DecoderLayer, Positive, Shape, Size, parse
 from hotloop.worker.models.layers import Linear, Normalization
-from hotloop.worker.models.rotary import Rotary, read_rope
+from hotloop.worker.models.rotary import ROPE_KEYS, Rotary, read_rope
 
 
 class Settings(msgspec.Struct):
@@ -75,15 +75,22 @@ class Layer(DecoderLayer):
 
 
 class Llama(CausalLM):
-    architectures = ("LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel")
+    architectures: ClassVar[tuple[str, ...]] = (
+        "LlamaForCausalLM",
+        "LLaMAForCausalLM",
+        "LlamaModel",
+    )
     prefix = "model."
+    config_keys = (*Settings.__struct_fields__, *ROPE_KEYS)
     defaults: ClassVar[dict[str, Any]] = {}
+    fixed: ClassVar[dict[str, Any]] = {}
+    """Settings that the family does not have, whatever config.json says."""
     qkv_bias = False
     qk_norm = False
 
     def __init__(self, hf_config: dict[str, Any], layers: range, context: int) -> None:
         super().__init__(hf_config, layers, context)
-        settings = parse(self.defaults | hf_config, Settings)
+        settings = parse(self.defaults | hf_config | self.fixed, Settings)
         rope = read_rope(hf_config, settings.max_position_embeddings)
         self.add_embedding("embed_tokens")
         self.rotary = Rotary(rope, self.shape.head_size, context)
@@ -92,7 +99,7 @@ class Llama(CausalLM):
 
     @classmethod
     def describe(cls, hf_config: dict[str, Any]) -> Shape:
-        settings = parse(cls.defaults | hf_config, Settings)
+        settings = parse(cls.defaults | hf_config | cls.fixed, Settings)
         return Shape(
             vocab_size=settings.vocab_size,
             hidden_size=settings.hidden_size,
@@ -117,6 +124,7 @@ class Mistral(Llama):
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     }
+    fixed: ClassVar = {"attention_bias": False, "mlp_bias": False}
 
     @staticmethod
     def has_window(settings: Settings) -> bool:
@@ -130,6 +138,7 @@ class Qwen2(Llama):
         "num_key_value_heads": 32,
         "sliding_window": 4096,
     }
+    fixed: ClassVar = Mistral.fixed
     qkv_bias = True
 
     @staticmethod
@@ -144,5 +153,6 @@ class Qwen2(Llama):
 class Qwen3(Qwen2):
     architectures = ("Qwen3ForCausalLM", "Qwen3Model")
     defaults: ClassVar = Qwen2.defaults | {"head_dim": 128}
+    fixed: ClassVar = {"mlp_bias": False}
     qkv_bias = False
     qk_norm = True

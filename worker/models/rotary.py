@@ -104,20 +104,16 @@ _KINDS: dict[str, type[Plain]] = {
     "yarn": Yarn,
 }
 _ORIGINAL = "original_max_position_embeddings"
+_SECTIONS = ("rope_parameters", "rope_scaling")
+ROPE_KEYS = (*_SECTIONS, "rope_theta", "partial_rotary_factor", _ORIGINAL)
 
 
 def read_rope(config: dict[str, Any], max_positions: int) -> Plain:
     """transformers 5 saves `rope_parameters`; earlier versions `rope_theta` and `rope_scaling`."""
-    new, old = (
-        parse(config.get(key) or {}, dict[str, Any], f"config.json: {key}")
-        for key in ("rope_parameters", "rope_scaling")
-    )
-    thetas = [part["rope_theta"] for part in (config, new, old) if part.get("rope_theta")]
-    if any(theta != thetas[0] for theta in thetas):
-        raise CheckpointError(f"config.json gives rope_theta more than one value: {thetas}")
+    new, old = _sections(config)
     settings = {_ORIGINAL: max_positions, **(old or new), "max_position_embeddings": max_positions}
-    if thetas:
-        settings["rope_theta"] = thetas[0]
+    if (theta := _theta(config)) is not None:
+        settings["rope_theta"] = theta
     if config.get(_ORIGINAL):
         settings[_ORIGINAL] = config[_ORIGINAL]
     if (config | settings).get("partial_rotary_factor") not in (None, 1):
@@ -128,6 +124,33 @@ def read_rope(config: dict[str, Any], max_positions: int) -> Plain:
             f"config.json: rope_type {kind!r} is not supported; supported are {', '.join(_KINDS)}"
         )
     return parse(settings, _KINDS[kind], f"config.json: {kind} RoPE")
+
+
+def override_rope(saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The RoPE entries of a config with overrides. Each of the two may be in either spelling.
+
+    The scaling and `rope_theta` are replaced separately, so giving one keeps the other.
+    """
+    if overrides.keys().isdisjoint((*_SECTIONS, "rope_theta")):
+        return {}
+    new, old = _sections(saved if overrides.keys().isdisjoint(_SECTIONS) else overrides)
+    return {
+        "rope_parameters": {k: v for k, v in (old or new).items() if k != "rope_theta"},
+        "rope_scaling": None,
+        "rope_theta": _theta(saved) if (theta := _theta(overrides)) is None else theta,
+    }
+
+
+def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
+    return [parse(config.get(k) or {}, dict[str, Any], f"config.json: {k}") for k in _SECTIONS]
+
+
+def _theta(config: dict[str, Any]) -> Any:
+    thetas = [part.get("rope_theta") for part in (config, *_sections(config))]
+    thetas = [theta for theta in thetas if theta is not None]
+    if any(theta != thetas[0] for theta in thetas):
+        raise CheckpointError(f"config.json gives rope_theta more than one value: {thetas}")
+    return thetas[0] if thetas else None
 
 
 class Rotary(nn.Module):
