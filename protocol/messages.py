@@ -148,7 +148,7 @@ class Outputs(Message):
     deltas: list[Delta]
 
 
-class EngineStats(Message, frozen=True):
+class EngineStats(msgspec.Struct, frozen=True, tag=True):
     """The engine's load now, and its totals since it started."""
 
     num_running: int

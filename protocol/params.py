@@ -72,8 +72,9 @@ class SamplingParams(TokenParams, kw_only=True, omit_defaults=True):
 
     def for_engine(self, seed: int) -> TokenParams:
         """A snapshot of the core's share of these options, for one sample with its own seed."""
-        values = {name: getattr(self, name) for name in TokenParams.__struct_fields__}
-        return TokenParams(**{name: _plain(v) for name, v in values.items()} | {"seed": seed})
+        values = {name: _plain(getattr(self, name)) for name in TokenParams.__struct_fields__}
+        values["seed"] = seed
+        return TokenParams(**values)
 
 
 def _plain(value: Any) -> Any:
