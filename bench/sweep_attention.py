@@ -38,7 +38,16 @@ _WIDE = [
     AttentionTiles(rows, keys, warps, stages, True, True)
     for rows, warps in ((64, 4), (128, 4), (128, 8))
     for keys in (64, 128)
-    for stages in (2, 3, 5)
+    for stages in (3, 5)
+]
+_WIDE += [
+    AttentionTiles(128, 64, 8, 3, True, True, 128),
+    AttentionTiles(128, 64, 8, 1, True, True, 128),
+    AttentionTiles(128, 32, 8, 5, True, True, 128),
+    AttentionTiles(128, 32, 4, 5, True, True),
+    AttentionTiles(64, 64, 4, 1, True, True, 128),
+    AttentionTiles(256, 64, 16, 5, True, True),
+    AttentionTiles(128, 64, 8, 3, False, False, 128),
 ]
 
 

@@ -27,6 +27,8 @@ class AttentionTiles(NamedTuple):
     whole_tiles: bool = False
     """Keys that every row sees get a loop of their own, without masks."""
     tma: bool = False
+    registers: int = 255
+    """A cap for each thread, to fit more programs on a multiprocessor."""
 
 
 class SplitScratch(NamedTuple):
@@ -77,6 +79,7 @@ def attend_triton(
         TILE_D=padded,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
+        maxnreg=tiles.registers if tiles.registers < 255 else None,
     )
 
 

@@ -27,7 +27,7 @@ def add_norm_torch(stream: Stream, norm: Norm | None, quantize: bool) -> Rows:
     if norm and norm.bias is not None:
         x = F.layer_norm(x, x.shape[1:], norm.gain.float(), norm.bias.float(), norm.eps)
     elif norm:
-        x = x * x.square().mean(1, keepdim=True).add_(norm.eps).rsqrt_() * norm.gain
+        x = torch.rms_norm(x, x.shape[1:], norm.gain.float(), norm.eps)
     if not quantize:
         return Rows(x.to(stream.values.dtype))
     scales = (x.abs().amax(1) / FP8_MAX).clamp_(min=_SMALLEST_SCALE)

@@ -43,19 +43,22 @@ def rope_and_cache_torch(
     num_queries = heads.shape[1] - 2 * kv_heads
     x = heads[:, :-kv_heads].float()
     if transform.query_norm and transform.key_norm:
-        x = x * x.square().mean(2, keepdim=True).add_(transform.query_norm.eps).rsqrt_()
+        x *= x.square().mean(2, keepdim=True).add_(transform.query_norm.eps).rsqrt_()
         x[:, :num_queries] *= transform.query_norm.gain
         x[:, num_queries:] *= transform.key_norm.gain
     if transform.cos_sin is not None:
         cos, sin = transform.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=2)
         low, high = x.chunk(2, dim=2)
-        x = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=2)
-    heads[:, :-kv_heads] = x
+        turned = low * sin
+        low.mul_(cos).addcmul_(high, sin, value=-1)
+        torch.addcmul(turned, high, cos, out=high)
+    if heads.dtype != torch.float32:  # or else x is a view, and was changed in place
+        heads[:, :-kv_heads] = x
 
     entries = heads[:, num_queries:].view(-1, 2, kv_heads, size)
     if cache.dtype == FP8:
         entries = entries.clamp(-FP8_MAX, FP8_MAX)
-    if slots[-1] < 0:  # padding comes last
+    if slots[-1].item() < 0:  # padding comes last
         entries, slots = entries[slots >= 0], slots[slots >= 0]
     cache[slots // block_size, :, :, slots % block_size] = entries.to(cache.dtype)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from hotloop.kernels import runtime
 from hotloop.worker.device import needing
 
 _ALIGNMENT = 256
@@ -16,7 +17,7 @@ def carve(shapes: Sequence[Tensor], device: torch.device, purpose: str) -> list[
     with needing(sum(sizes), purpose, device):
         arena = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
     return [
-        piece[: like.nbytes].view(like.dtype).view(like.shape)
+        piece[: like.nbytes].view(like.dtype).as_strided(like.shape, like.stride())
         for like, piece in zip(shapes, arena.split(sizes), strict=True)
     ]
 
@@ -30,6 +31,9 @@ def materialize(model: nn.Module, dtype: torch.dtype, device: torch.device) -> i
     for weight in model.parameters():
         kind = dtype if weight.dtype == torch.float32 else weight.dtype
         planned[weight] = torch.empty(weight.shape, dtype=kind, device="meta")
+        if weight.ndim == 2 and kind == torch.float32 and not runtime.target_of(device):
+            # A CPU multiplies a few tokens by a column-major matrix up to 1.5 times faster.
+            planned[weight] = torch.empty(weight.shape[::-1], dtype=kind, device="meta").T
     tensors = carve(list(planned.values()), device, "the model")
     real = {
         old: nn.Parameter(new, requires_grad=False) if isinstance(old, nn.Parameter) else new
