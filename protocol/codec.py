@@ -43,7 +43,7 @@ class Decoder(Generic[T]):
         self._frames = frames
         try:
             return self._decoder.decode(frames[0])
-        except (msgspec.DecodeError, ValueError, IndexError, OverflowError, RecursionError) as bad:
+        except Exception as bad:  # beyond DecodeError: a map as a map's key raises TypeError
             raise ProtocolError(f"malformed message: {bad}") from None
         finally:
             self._frames = ()

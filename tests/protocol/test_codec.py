@@ -48,7 +48,7 @@ def test_objects_are_never_sent(value):
 
 
 @pytest.mark.parametrize(
-    "array", [["|O", [1], 1], ["<i4", [3], 1], ["<i4", [2], 0], ["<i4", [2], 2], "text"]
+    "array", [["|O", [1], 1], ["<i4", [3], 1], ["<i4", [2], 0], ["<i4", [2], 2], "text", {(): 1}]
 )
 def test_a_wrong_description_of_an_array_is_refused(array):
     head = {"type": "Submit", "requests": [{"id": 0, "prompt": array, "params": {}}]}
