@@ -97,7 +97,7 @@ class LinearSweep:
         """The rules' own choice comes first."""
         weight = self.layers[0][op]
         target, size = runtime.gpu_of(weight.values), weight.values.element_size()
-        found = [linear_tiles.choose(tokens, weight, op in _INTO_STREAM, target)]
+        found = [linear_tiles.choose(tokens, weight, torch.bfloat16, op in _INTO_STREAM, target)]
         if tokens == 1:
             shapes = [(1, 1024, 2), (2, 1024, 4), (4, 1024, 4), (8, 1024, 4), (8, 512, 4)]
             shapes += [(8, 1024, 8), (2, 2048, 4), (4, 2048, 4), (4, 2048, 8), (2, 4096, 8)]
@@ -110,8 +110,8 @@ class LinearSweep:
             k = 128 // size
             found += [ManyTiles(128, 256, k, stages, 8) for stages in (3, 4)]
             found += [ManyTiles(128, 128, k, 5, 8), ManyTiles(128, 128, k, 5, 4)]
-            found += [ManyTiles(128, 128, k, 3, 4, 8, 2), ManyTiles(64, 128, k, 4, 4, 8, 2)]
-            found += [ManyTiles(64, 128, 2 * k, 4, 4), ManyTiles(128, 256, k, 3, 8, 16)]
+            found += [ManyTiles(64, 128, k, 8, 4), ManyTiles(64, 128, 2 * k, 4, 4)]
+            found += [ManyTiles(128, 256, k, 3, 8, band) for band in (8, 32)]
         if tokens > 1 and not self.fp8:
             found.append(None)
         return list(dict.fromkeys(found))

@@ -32,7 +32,7 @@ class HeadLayout(NamedTuple):
 class WorkPlanner:
     """Decodes and short chunks get narrow tiles, with long contexts split. Prefills get wide ones.
 
-    With `fixed_order` there is one kind of tile and no splitting, so that a token's result does
+    With `fixed_order` both have one shape and nothing is split, so that a token's result does
     not depend on how it was batched.
     """
 
@@ -42,7 +42,7 @@ class WorkPlanner:
         self.narrow, self.wide = _choose_tiles(layout, target, fixed_order)
         self.fill = 0 if fixed_order else ceil_div(2 * target.multiprocessors, layout.kv_heads)
         """Items that it takes to occupy the GPU."""
-        self.least_part = 128
+        self.least_part = 64
         """Keys below which a further part costs more than it saves."""
 
     def most_narrow(self, tokens: int, requests: int) -> int:
@@ -117,14 +117,19 @@ def _indices_within(sizes: np.ndarray) -> np.ndarray:
 def _choose_tiles(
     layout: HeadLayout, target: Target, fixed_order: bool
 ) -> tuple[AttentionTiles, AttentionTiles]:
+    """The narrow and the wide tiles, from `python -m bench.sweep` on an H100."""
     group = power_of_two(layout.heads // layout.kv_heads)
     head_bytes = power_of_two(layout.size) * layout.dtype.itemsize
     roomy = head_bytes <= 256 and target.shared_bytes >= 160 * 1024
     keys = 64 if roomy else 32 if head_bytes <= 512 else 16
     aligned = layout.size * layout.cache_dtype.itemsize % 16 == 0
     tma = target.hopper and keys <= layout.block_size and aligned
-    rows = 128 if roomy and not fixed_order else 64 if head_bytes <= 512 else 32
-    wide = AttentionTiles(max(rows, group), keys, 4, 3 if roomy else 2, True, tma)
-    if fixed_order:
-        return wide, wide
-    return AttentionTiles(max(16, group), keys, 4, 3 if roomy else 2), wide
+    narrow = AttentionTiles(max(16, group), keys, 4, 2)
+    rows = max(64 if head_bytes <= 512 else 32, group)
+    wide = AttentionTiles(rows, keys, 4, 5 if roomy else 2, True, tma)
+    if fixed_order:  # rows, keys and warps decide the order of the sums; how tiles arrive does not
+        return wide._replace(whole_tiles=False, tma=False), wide
+    if roomy and tma and group <= 128 and layout.cache_dtype == layout.dtype:
+        # Two such programs fit a multiprocessor, so one's softmax overlaps the other's products.
+        return narrow, AttentionTiles(128, keys, 8, 3, True, True, registers=128)
+    return narrow, wide

@@ -27,10 +27,11 @@ def linear(
     x: [tokens, inputs], contiguous. Returns [tokens, weight.width] in `dtype` (by default x's).
     With `into`, the result is added to that stream instead, and is to be read only from there.
     """
+    dtype = dtype or x.values.dtype
     if target := runtime.target_of(x.values.device):
-        tiles = linear_tiles.choose(x.values.shape[0], weight, into is not None, target)
-        return linear_triton(x, weight, norm, into, dtype or x.values.dtype, tiles)
-    return linear_torch(x, weight, norm, into, dtype or x.values.dtype)
+        tiles = linear_tiles.choose(x.values.shape[0], weight, dtype, into is not None, target)
+        return linear_triton(x, weight, norm, into, dtype, tiles)
+    return linear_torch(x, weight, norm, into, dtype)
 
 
 def linear_torch(

@@ -56,6 +56,7 @@ def matmul_few(x: Rows, weight: Weight, out: Tensor, add: bool, tiles: FewTiles)
         TILE_K=tiles.inputs,
         num_stages=tiles.stages,
         num_warps=tiles.warps,
+        enable_fp_fusion=False,  # or the two matrix kernels could round their last steps apart
     )
 
 
@@ -84,7 +85,7 @@ def _accumulate(
     if block_scales is None:
         total = tl.dot(tile, x, total, input_precision="ieee")
     else:
-        total += tl.dot(tile, x) * tl.load(block_scales + n)[:, None]
+        total = tl.fma(tl.dot(tile, x), tl.load(block_scales + n)[:, None], total)
     return total
 
 

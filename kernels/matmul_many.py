@@ -20,9 +20,8 @@ class ManyTiles(NamedTuple):
     inputs: int
     stages: int
     warps: int
-    band: int = 8
+    band: int = 16
     """Token tiles that go through the weights together, and so share them in L2."""
-    per_multiprocessor: int = 1
 
 
 def matmul_many(x: Rows, weight: Weight, out: Tensor, add: bool, tiles: ManyTiles) -> None:
@@ -37,7 +36,7 @@ def matmul_many(x: Rows, weight: Weight, out: Tensor, add: bool, tiles: ManyTile
     else:
         weights, columns = runtime.tiled(weight.values, tiles.outputs, tiles.inputs), tiles.outputs
     count = runtime.ceil_div(tokens, tiles.tokens) * runtime.ceil_div(weight.width, columns)
-    programs = runtime.gpu_of(out).multiprocessors * tiles.per_multiprocessor
+    programs = runtime.gpu_of(out).multiprocessors
     runtime.launch(
         _matmul_many,
         (min(count, programs),),
@@ -56,6 +55,7 @@ def matmul_many(x: Rows, weight: Weight, out: Tensor, add: bool, tiles: ManyTile
         TILE_K=tiles.inputs,
         num_stages=tiles.stages,
         num_warps=tiles.warps,
+        enable_fp_fusion=False,  # or the two matrix kernels could round their last steps apart
     )
 
 
@@ -115,7 +115,8 @@ def _matmul_many(
             else:
                 j = tl.arange(0, 2 * HALF)
                 row = tl.minimum(tile_n * COLUMNS + j // HALF * SECOND + j % HALF, ROWS - 1)
-                total += tl.dot(values, weights.T) * tl.load(block_scales + step * ROWS + row)
+                factors = tl.load(block_scales + step * ROWS + row)[None, :]
+                total = tl.fma(tl.dot(values, weights.T), factors, total)
 
         finished += PROGRAMS
         tile_m, tile_n = _locate(finished, tiles_m, TILES_N, BAND)

@@ -16,6 +16,8 @@ from hotloop.worker.models.base import CausalLM
 
 SLICE = 512
 """The most rows of logits that exist at once."""
+SCORED_SLICE = 128
+"""The same when logprobs are wanted, which take a copy and run outside the graphs' memory."""
 
 
 class Sampler:
@@ -36,9 +38,9 @@ class Sampler:
         Without `tops`, the launches depend on nothing but `count`, so a graph can replay them:
         each stage's kernel finds out for itself which rows need it.
         """
-        scores = []
-        for start in range(0, count, SLICE):
-            part = slice(start, min(start + SLICE, count))
+        scores, size = [], SCORED_SLICE if tops else SLICE
+        for start in range(0, count, size):
+            part = slice(start, min(start + size, count))
             wanted = {i - start: top for i, top in (tops or {}).items() if start <= i < part.stop}
             scores += self._draw_slice(part, wanted)
         return scores
@@ -46,10 +48,8 @@ class Sampler:
     def score_prompt(self, request: PromptScore, hidden: Tensor) -> list[Scores]:
         """hidden: [request.count, hidden_size], from the positions before those to be scored."""
         tokens = self._state.tokens[request.row, request.start : request.start + request.count]
-        return [
-            score(self._model.logits(states), chosen, [request.top] * len(chosen))
-            for states, chosen in zip(hidden.split(SLICE), tokens.split(SLICE), strict=True)
-        ]
+        slices = zip(hidden.split(SCORED_SLICE), tokens.split(SCORED_SLICE), strict=True)
+        return [score(self._model.logits(x), ids, [request.top] * len(ids)) for x, ids in slices]
 
     def _draw_slice(self, part: slice, tops: dict[int, int]) -> list[Scores]:
         state, rows, tokens = self._state, self._rows[part], self.tokens[part]

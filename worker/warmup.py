@@ -11,7 +11,7 @@ from hotloop.protocol.params import TokenParams
 from hotloop.protocol.plan import BlockWrite, Join, PromptScore, StepPlan
 from hotloop.worker.inputs import BatchSize
 from hotloop.worker.runner import Runner
-from hotloop.worker.sampler import SLICE
+from hotloop.worker.sampler import SCORED_SLICE, SLICE
 
 
 def made_up_step(config: EngineConfig, counts: list[int], demanding: bool = False) -> StepPlan:
@@ -27,7 +27,9 @@ def made_up_step(config: EngineConfig, counts: list[int], demanding: bool = Fals
             blocks = [0] * math.ceil(count / kind.block_size)
             plan.block_writes.append(BlockWrite(group, row, 0, blocks))
     if demanding and counts[0] > 1:
-        plan.prompt_scores.append(PromptScore(0, 1, min(counts[0] - 1, SLICE), config.max_logprobs))
+        plan.prompt_scores.append(
+            PromptScore(0, 1, min(counts[0] - 1, SCORED_SLICE), config.max_logprobs)
+        )
     return plan
 
 
@@ -76,6 +78,8 @@ def peak_bytes(runner: Runner) -> int:
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
     run(runner, largest_step(runner.config))
+    if runner.inputs.graph_size(runner.config.max_num_seqs) is None:
+        runner.sampler.draw(runner.config.max_num_seqs)  # no graph holds its larger slices
     return torch.cuda.max_memory_reserved(device) - before
 
 

@@ -100,15 +100,21 @@ def test_chosen_tiles_match_torch_at_every_batch_size(scale_rows, fused):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scale_rows", [0, 1])
-@pytest.mark.parametrize("gated", [False, True])
-def test_fixed_order_gives_a_row_the_same_bits_in_any_batch(scale_rows, gated):
-    dtype = torch.bfloat16
-    weight = make_weight(2048, 2048, dtype, gated, True, scale_rows, fixed_order=True)
+@pytest.mark.parametrize("scale_rows", [0, 1, 16])
+@pytest.mark.parametrize("fused", ["gate+bias", "residual", "float32"])
+def test_fixed_order_gives_a_row_the_same_bits_in_any_batch(scale_rows, fused):
+    dtype, options = torch.bfloat16, ("gate" in fused, "bias" in fused, scale_rows)
+    weight = make_weight(2048, 2048, dtype, *options, fixed_order=True)
     x, norm = normal(3000, 2048, dtype=dtype), make_norm(2048, dtype)
-    whole = linear(Stream(x), weight, norm)
+
+    def last(tokens):
+        into = Stream(x[-tokens:].clone()) if fused == "residual" else None
+        kind = torch.float32 if fused == "float32" else None
+        return linear(Stream(x[-tokens:]), weight, norm, into, kind)
+
+    whole = last(3000)
     for tokens in (1, 24, 64, 100, 250, 500, 1000):
-        assert torch.equal(linear(Stream(x[-tokens:]), weight, norm), whole[-tokens:]), tokens
+        assert torch.equal(last(tokens), whole[-tokens:]), tokens
 
 
 @pytest.mark.parametrize("centered", [False, True])
