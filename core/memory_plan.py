@@ -7,7 +7,7 @@ import msgspec
 from hotloop.core.executor.base import Report
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig, MemoryReport
-from hotloop.protocol.errors import InsufficientMemoryError, in_units
+from hotloop.protocol.errors import ConfigError, InsufficientMemoryError, in_units
 
 _GPU_SHARE = 0.92
 _CPU_CACHE_BYTES = 4 * 2**30
@@ -18,8 +18,9 @@ def size_cache(
 ) -> EngineConfig:
     """Afterwards the longest admissible request fits the cache alone, so none can block others."""
     wanted, cause = _wanted_bytes(args, config, memory)
+    exact = args.kv_cache_memory_bytes or args.num_gpu_blocks_override
     if wanted > memory.available:
-        if args.kv_cache_memory_bytes or args.num_gpu_blocks_override:
+        if exact:
             raise InsufficientMemoryError(
                 f"{cause} asks for {in_units(wanted)} of KV cache, but the device has only "
                 f"{in_units(memory.available)} to spare: "
@@ -28,7 +29,9 @@ def size_cache(
         report(f"The KV cache is {in_units(wanted - memory.available)} smaller for lack of memory")
         wanted, cause = memory.available, "the memory that other processes leave free"
 
-    num_blocks = max(wanted, 0) // memory.block
+    if exact and wanted // memory.block > memory.max_blocks:
+        raise ConfigError(f"{cause} is more than the {memory.max_blocks} blocks that kernels reach")
+    num_blocks = min(max(wanted, 0) // memory.block, memory.max_blocks)
     context = _fit_context(args, config, num_blocks)
     if (blocks := _blocks_for(config, context)) > num_blocks:
         needed = blocks * memory.block

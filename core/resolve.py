@@ -35,7 +35,12 @@ def resolve_config(
         seqs, tokens = 256, 8192
     else:
         seqs, tokens = 1024, 16384
-    tokens = args.max_num_batched_tokens or tokens
+    tokens = args.max_num_batched_tokens or max(tokens, args.max_num_seqs or 0)
+    if (args.max_num_seqs or 0) > tokens:
+        raise ConfigError(
+            f"max_num_seqs={args.max_num_seqs} is more than max_num_batched_tokens={tokens}, "
+            "but each running request needs a token of every step"
+        )
     dtype = _dtype(args, model, gpu)
     if args.batch_invariant and (not gpu or dtype == "float32"):
         raise ConfigError(
@@ -50,7 +55,7 @@ def resolve_config(
         dtype=dtype,
         kv_groups=(KVGroup("full", tuple(range(model.num_layers)), block_size),),
         max_model_len=_context(args, model, report),
-        max_num_seqs=min(args.max_num_seqs or seqs, tokens),  # each needs a token of every step
+        max_num_seqs=args.max_num_seqs or min(seqs, tokens),
         max_num_batched_tokens=tokens,
         load_format=args.load_format,
         kv_cache_dtype=args.kv_cache_dtype,

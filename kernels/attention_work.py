@@ -59,9 +59,10 @@ class WorkPlanner:
         if not self.fill:
             return None
         shape = (2 * self.fill, self.layout.kv_heads, self.narrow.rows)
+        padded = max(power_of_two(self.layout.size), 16)
         return SplitScratch(
-            torch.empty((*shape, max(power_of_two(self.layout.size), 16)), device=device),
-            torch.empty(shape, device=device),
+            torch.empty((*shape, padded), dtype=torch.float32, device=device),
+            torch.empty(shape, dtype=torch.float32, device=device),
             torch.zeros(shape[:2], dtype=torch.int32, device=device),
         )
 

@@ -43,7 +43,7 @@ class EngineArgs:
         None, "Seeds the requests that bring no seed. By default each run draws fresh entropy."
     )
     max_model_len: Annotated[int, msgspec.Meta(ge=-1, le=2**30)] | None = _arg(
-        None, "The context in tokens. By default, and with -1, the longest that memory allows."
+        None, "The context in tokens: by default what the KV cache holds, -1 what memory allows."
     )
     gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = _arg(
         None, "The share of device memory that the engine may take (0.92 on a GPU)."

@@ -54,6 +54,8 @@ class MemoryReport(msgspec.Struct, frozen=True):
     """What the KV cache could take right now, given other processes and `working`."""
     block: int
     """One block of the KV pool."""
+    max_blocks: int = 2**31
+    """The most blocks that the kernels can address."""
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):

@@ -39,7 +39,7 @@ def convert(model: CausalLM, config: EngineConfig, tensors: dict[str, Stored] | 
             blocks = any(_has_blocks(name, tensors or {}) for name in stored)
             layer.weight = placeholder(outputs, inputs, dtype=FP8)
             rows = math.ceil(inputs / SCALE_BLOCK) if blocks else 1
-            layer.scales = torch.empty(rows, outputs, device="meta")
+            layer.scales = torch.empty(rows, outputs, dtype=torch.float32, device="meta")
 
 
 def take_scales(name: str, stored: Stored, unused: dict[str, Stored]) -> Stored:

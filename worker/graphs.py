@@ -11,9 +11,6 @@ class Graphs:
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
-    def __len__(self) -> int:
-        return len(self._graphs)
-
     def capture(self, functions: dict[Hashable, Callable[[], object]]) -> None:
         """Capture in order. With the largest first, the rest fit in the memory that it took."""
         pool = torch.cuda.graph_pool_handle()

@@ -23,6 +23,8 @@ class KVCache:
         plane = torch.empty(num_blocks, page, dtype=layouts[0].cache_dtype, device="meta")
         pool = arena.carve([plane] * planes, device, "the KV cache")
         self.block_bytes = planes * page * plane.element_size()
+        self.max_blocks = (2**31 - 1) // (page // min(heads.size for heads in layouts))
+        """Offsets are 64-bit, but slots and TMA's row numbers count vectors in 32."""
         self.layers: dict[int, tuple[int, Tensor]] = {
             layer: (index, memory.view(num_blocks, 2, heads.kv_heads, heads.block_size, heads.size))
             for index, (group, heads) in enumerate(zip(groups, layouts, strict=True))

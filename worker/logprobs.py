@@ -31,10 +31,12 @@ class Scores(NamedTuple):
     top_logprobs: Tensor
 
     def to_lists(self) -> list[TokenLogprobs]:
-        columns = zip(self.tops, *(tensor.tolist() for tensor in self[1:]), strict=True)
+        # Trimmed before they become lists: one position may want far more than the others.
+        ids, values = self.top_ids.numpy(), self.top_logprobs.numpy()
+        columns = zip(self.tops, self.logprobs.tolist(), self.ranks.tolist(), strict=True)
         return [
-            TokenLogprobs(logprob, rank, ids[:top], values[:top])
-            for top, logprob, rank, ids, values in columns
+            TokenLogprobs(logprob, rank, ids[i, :top].tolist(), values[i, :top].tolist())
+            for i, (top, logprob, rank) in enumerate(columns)
         ]
 
 

@@ -1,8 +1,11 @@
 """Works out how much memory the engine needs beside its weights and its KV cache."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
-from hotloop.protocol.config import MemoryReport
+from hotloop.protocol.config import EngineConfig, MemoryReport
 from hotloop.protocol.errors import InsufficientMemoryError, in_units
 from hotloop.worker import warmup
 from hotloop.worker.device import free_bytes
@@ -16,29 +19,31 @@ _BYTES_PER_GRAPH = 2**20
 _SAFETY_BYTES = 256 * 2**20
 
 
-def measure(runner: Runner, weights: int, held_before: int) -> MemoryReport:
-    """held_before: what this process had reserved on the GPU before the model was loaded."""
-    config, device = runner.config, runner.device
-    if device.type != "cuda":  # an estimate, since a trial would take seconds
-        working = 4 * _logit_bytes(runner) + _activation_bytes(
-            runner, config.max_num_batched_tokens
-        )
-        return MemoryReport(
-            weights, working, free_bytes(device) - working, runner.cache.block_bytes
-        )
-
+@contextlib.contextmanager
+def room_for_a_step(config: EngineConfig, weights: int) -> Iterator[None]:
+    """Explain running out of memory before there is any KV cache."""
     try:
-        transient = warmup.peak_bytes(runner)
+        yield
     except torch.OutOfMemoryError as error:
         raise InsufficientMemoryError(
-            f"beside {in_units(weights)} of weights, {device} has no room for a step of "
-            f"{config.max_num_batched_tokens} tokens; lower max_num_batched_tokens. {error}"
+            f"beside {in_units(weights)} of weights, {config.device.name} has no room for a step "
+            f"of {config.max_num_batched_tokens} tokens; lower max_num_batched_tokens. {error}"
         ) from None
-    transient += graph_bytes(runner)
-    available = free_bytes(device) - transient - _SAFETY_BYTES
-    lasting = torch.cuda.memory_reserved(device) - held_before - weights
-    working = _CONTEXT_BYTES + lasting + transient
-    return MemoryReport(weights, working, available, runner.cache.block_bytes)
+
+
+def measure(runner: Runner, weights: int, held_before: int) -> MemoryReport:
+    """held_before: what this process had reserved on the GPU before the model was loaded."""
+    device, tokens = runner.device, runner.config.max_num_batched_tokens
+    if device.type == "cuda":
+        transient = warmup.peak_bytes(runner) + graph_bytes(runner)
+        available = free_bytes(device) - transient - _SAFETY_BYTES
+        lasting = torch.cuda.memory_reserved(device) - held_before - weights
+        working = _CONTEXT_BYTES + lasting + transient
+    else:  # an estimate, since a trial would take seconds
+        working = 4 * _logit_bytes(runner) + _activation_bytes(runner, tokens)
+        available = free_bytes(device) - working
+    cache = runner.cache
+    return MemoryReport(weights, working, available, cache.block_bytes, cache.max_blocks)
 
 
 def graph_bytes(runner: Runner) -> int:

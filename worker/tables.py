@@ -26,7 +26,6 @@ class Tables:
         }
         self._destinations: list[int] = []
         self._values: list[np.ndarray] = []
-        self.nbytes = like.nbytes
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tables[name]

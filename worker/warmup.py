@@ -16,12 +16,12 @@ from hotloop.worker.sampler import SCORED_SLICE, SLICE
 
 def made_up_step(config: EngineConfig, counts: list[int], demanding: bool = False) -> StepPlan:
     """A prefill of `counts[row]` tokens for each row, all of whose blocks are block 0."""
-    params = TokenParams(seed=0)
-    if demanding:
-        params = TokenParams(seed=0, top_p=0.9, presence_penalty=1, logprobs=config.max_logprobs)
     rows = list(range(len(counts)))
     plan = StepPlan(rows=rows, starts=[0] * len(rows), counts=counts, sampled=rows)
     for row, count in enumerate(counts):
+        params = TokenParams(seed=0)
+        if demanding:  # one slice with the most logprobs shows the peak; more would only pin memory
+            params.logprobs = config.max_logprobs if row < SCORED_SLICE else 0
         plan.joins.append(Join(row, np.zeros(count, np.int32), count, 0, params, [], []))
         for group, kind in enumerate(config.kv_groups):
             blocks = [0] * math.ceil(count / kind.block_size)
@@ -45,8 +45,11 @@ def largest_step(config: EngineConfig) -> StepPlan:
 
 
 def run(runner: Runner, plan: StepPlan) -> None:
+    """Run a made-up step to its end, and leave no trace of it."""
     runner.forward(plan)
-    runner.sample().result()
+    if done := runner.sample().done:
+        done.synchronize()
+    runner.inputs.rows.logprobs.clear()
 
 
 def compile_kernels(runner: Runner) -> list[object]:

@@ -39,12 +39,12 @@ class Worker:
             torch.cuda.empty_cache()
             held_before = torch.cuda.memory_reserved(where)
         model, weights = load_model(config)
-        if where.type == "cuda":
-            report("Compiling kernels")
-        self.runner = Runner(config, model)
-        if where.type == "cuda":
-            runtime.load(warmup.compile_kernels(self.runner), where)
-        return memory.measure(self.runner, weights, held_before)
+        with memory.room_for_a_step(config, weights):
+            self.runner = Runner(config, model)
+            if where.type == "cuda":
+                report("Compiling kernels")
+                runtime.load(warmup.compile_kernels(self.runner), where)
+            return memory.measure(self.runner, weights, held_before)
 
     def start(self, config: EngineConfig, report: Report) -> None:
         runner = self.runner

@@ -69,3 +69,17 @@ def test_a_lack_of_memory_says_how_much_is_missing(arguments, missing):
 def test_a_context_beyond_the_models_positions_is_refused():
     with pytest.raises(ConfigError, match=r"max_model_len=4097 .* 4096 positions"):
         start(max_positions=4096, max_model_len=4097)
+
+
+def test_the_cache_is_no_larger_than_the_kernels_can_address():
+    device = FakeDevice("cuda", 80 * GIB, MemoryReport(0, 0, 80 * GIB, BLOCK, max_blocks=100), 512)
+    assert Harness(device).config.num_blocks == 100
+    with pytest.raises(ConfigError, match="num_gpu_blocks_override=101 is more than the 100"):
+        Harness(device, num_gpu_blocks_override=101)
+
+
+def test_max_num_seqs_is_honoured_or_refused():
+    assert start(max_num_batched_tokens=128).config.max_num_seqs == 128
+    assert start(kind="cpu", max_num_seqs=5000).config.max_num_seqs == 5000
+    with pytest.raises(ConfigError, match="max_num_seqs=512 is more than"):
+        start(max_num_seqs=512, max_num_batched_tokens=128)

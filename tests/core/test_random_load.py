@@ -37,12 +37,13 @@ def random_request(rng, stems, harness):
 
 
 def play(rng, **arguments):
+    budget = rng.choice([1, 3, 8, 17, 64])
     harness = Harness(
         FakeDevice(max_positions=56),
         block_size=rng.choice([1, 2, 4, 8]),
         num_gpu_blocks_override=rng.randint(12, 40),
-        max_num_seqs=rng.randint(1, 8),
-        max_num_batched_tokens=rng.choice([1, 3, 8, 17, 64]),
+        max_num_seqs=rng.randint(1, min(8, budget)),
+        max_num_batched_tokens=budget,
         enable_prefix_caching=rng.random() < 0.85,
         **arguments,
     )

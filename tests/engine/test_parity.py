@@ -1,6 +1,7 @@
 """In float32, tokens and logprobs are transformers', however the work is scheduled."""
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from hotloop import ConfigError
@@ -104,3 +105,15 @@ def test_a_window_that_is_switched_off_caps_nothing(tmp_path):
     model = save_tiny(tmp_path, "qwen2")
     with start(model, hf_overrides={"sliding_window": 48}) as llm:
         assert llm.config.max_model_len == 512
+
+
+def test_the_callers_default_dtype_changes_nothing(tmp_path):
+    model = save_tiny(tmp_path, "llama-yarn")
+    reference = load_reference(model)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with start(model) as llm:
+            outputs = generate(llm, [random_ids(200)], logprobs=3)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_greedy(reference, outputs)

@@ -1,6 +1,8 @@
 """The whole engine on a GPU, in its own process and with graphs on, against transformers."""
 
+import json
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -114,6 +116,21 @@ def test_logprobs_are_as_close_to_float32_as_transformers_own(family, dtype, tmp
         assert abs(logprob - expected[position - 1, ids[position]]) <= 2 * theirs.max()
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"enforce_eager": True, "block_size": 16, "num_gpu_blocks_override": 200},
+        {"cudagraph_capture_sizes": [3, 50], "max_num_seqs": 7, "async_scheduling": False},
+    ],
+)
+def test_float32_equals_transformers_under_unusual_settings(settings, tmp_path):
+    folder = checkpoint(tmp_path, "qwen2")
+    with LLM(folder, dtype="float32", skip_tokenizer_init=True, **CRAMPED | settings) as llm:
+        results = llm.generate(*traffic(12, logprobs=0), use_tqdm=False)
+    expected = of_chosen(reference(folder, torch.float32), results)
+    assert (reported(results) - expected).abs().max() < 1e-3
+
+
 def test_fp8_is_as_close_to_float32_as_its_torch_version(tmp_path):
     folder = checkpoint(tmp_path, "qwen3")
     exact, errors = reference(folder, torch.float32), {}
@@ -159,6 +176,24 @@ def test_no_kernel_is_compiled_after_start_up(tmp_path, monkeypatch):
             for options in ({}, {"logprobs": 5, "prompt_logprobs": 1, "top_k": 9, "min_tokens": 1}):
                 llm.generate(*traffic(count, seed=count, **options), use_tqdm=False)
     assert not late
+
+
+@pytest.mark.parametrize("profiler", ["torch", "cuda"])
+def test_profiling_sees_the_kernels_and_changes_no_result(profiler, tmp_path):
+    folder = checkpoint(tmp_path, "llama-llama3")
+    settings = {"profiler": profiler, "torch_profiler_dir": str(tmp_path)}
+    options = {"profiler_config": settings, "enable_prefix_caching": False} | CRAMPED
+    with LLM(folder, skip_tokenizer_init=True, **options) as llm:
+        plain = llm.generate(*traffic(1), use_tqdm=False)[0]
+        llm.start_profile()
+        profiled = llm.generate(*traffic(1), use_tqdm=False)[0]
+        path = llm.stop_profile()
+    assert profiled.outputs[0].token_ids == plain.outputs[0].token_ids
+    if profiler == "cuda":
+        assert path is None
+    else:
+        names = {event.get("name") for event in json.loads(Path(path).read_text())["traceEvents"]}
+        assert {"_attend", "_matvec", "forward: 0 prefills (0 tokens), 1 decodes"} <= names
 
 
 def test_a_cache_that_another_process_leaves_no_room_for_says_how_much_is_missing(tmp_path):

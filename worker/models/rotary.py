@@ -92,7 +92,8 @@ class Yarn(Plain, kw_only=True):
         if self.truncate:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, head_size - 1)
-        slowed = ((torch.arange(head_size // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
+        pairs = torch.arange(head_size // 2).float()
+        slowed = ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
         plain = super().frequencies(head_size)
         return torch.lerp(plain, plain / self.stretch, slowed)
 
@@ -159,7 +160,8 @@ class Rotary(nn.Module):
     def __init__(self, rope: Plain, head_size: int, context: int) -> None:
         super().__init__()
         self.rope = rope
-        self.register_buffer("cos_sin", torch.empty(context, head_size, device="meta"))
+        table = torch.empty(context, head_size, dtype=torch.float32, device="meta")
+        self.register_buffer("cos_sin", table)
 
     def fill(self) -> None:
         """The angles are float32 products, as they were in training."""
