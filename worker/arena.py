@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,11 +16,19 @@ def carve(shapes: Sequence[Tensor], device: torch.device, purpose: str) -> list[
     """Uninitialized tensors like the given meta tensors, all in one allocation."""
     sizes = [-(-like.nbytes // _ALIGNMENT) * _ALIGNMENT for like in shapes]
     with needing(sum(sizes), purpose, device):
-        arena = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+        arena = _allocate(sum(sizes), device)
     return [
         piece[: like.nbytes].view(like.dtype).as_strided(like.shape, like.stride())
         for like, piece in zip(shapes, arena.split(sizes), strict=True)
     ]
+
+
+def _allocate(size: int, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    # Unlike torch, numpy asks for huge pages, which speed up reading weights and gathering KV.
+    memory = torch.from_numpy(np.empty(size + _ALIGNMENT, np.uint8))
+    return memory[-memory.data_ptr() % _ALIGNMENT :][:size]
 
 
 def materialize(model: nn.Module, dtype: torch.dtype, device: torch.device) -> int:

@@ -77,8 +77,8 @@ def needing(size: int, purpose: str, device: torch.device) -> Iterator[None]:
         raise shortfall(free)
     try:
         yield
-    except RuntimeError as error:
-        if not re.search("out of memory|ALLOC_FAILED|can't allocate", str(error)):
+    except (RuntimeError, MemoryError) as error:
+        if not re.search("out of memory|ALLOC_FAILED|(can't|Unable to) allocate", str(error)):
             raise
         raise shortfall(min(free, free_bytes(device))) from error
 

@@ -33,7 +33,7 @@ class Tables:
     def write(self, table: Tensor, index: tuple[int, ...], values: np.ndarray | list[int]) -> None:
         """Queue `values` to be laid down from `table[index]` on. Writes must not overlap."""
         offset = sum(i * stride for i, stride in zip(index, table.stride(), strict=False))
-        self._destinations.append(int(table.storage_offset()) + offset)
+        self._destinations.append((table.data_ptr() - self._memory.data_ptr()) // 4 + offset)
         self._values.append(np.asarray(values, dtype=np.int32).ravel())
 
     def flush(self) -> None:

@@ -55,11 +55,13 @@ class Worker:
                 runner.capture_graphs()
         warmup.run(runner, warmup.made_up_step(config, [1]))
 
+    @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
         self._plan = plan
         with self.profiler.label("forward", plan):
             self.runner.forward(plan)
 
+    @torch.inference_mode()
     def sample(self) -> PendingStep:
         with self.profiler.label("sample", self._plan):
             return self.runner.sample()
