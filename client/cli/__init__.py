@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hotloop.client.cli import chat, generate
+from hotloop.client.cli import chat, generate, serve
 from hotloop.client.cli.terminal import print_error
 
-_COMMANDS = {"generate": generate, "chat": chat}
+_COMMANDS = {"generate": generate, "chat": chat, "serve": serve}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,69 @@
+"""`hotloop serve`: the OpenAI-compatible server."""
+
+import argparse
+import dataclasses
+import json
+from typing import Any
+
+from hotloop.client.cli import flags
+from hotloop.client.server.web.settings import Settings
+
+USAGE = "hotloop serve MODEL [options]"
+SUMMARY = "Serve a model over HTTP, with OpenAI's API."
+
+
+def _json_strings(text: str) -> list[str]:
+    try:
+        values = json.loads(text)
+    except ValueError:
+        values = None
+    if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+        raise argparse.ArgumentTypeError(f"""must be a JSON list such as '["*"]', got {text!r}""")
+    return values
+
+
+_SEVERAL = {"nargs": "+", "action": "extend"}
+_SECONDS = {"type": float, "metavar": "SECONDS"}
+_LIST = {"type": _json_strings, "metavar": "JSON"}
+_FILE = {"metavar": "FILE"}
+
+_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "host": ("The address to listen on.", {}),
+    "port": ("The port; 0 takes any free one.", {"type": int}),
+    "api_key": ("Require one of these keys.", _SEVERAL | {"metavar": "KEY"}),
+    "served_model_name": ("The model's names, in place of MODEL.", _SEVERAL | {"metavar": "NAME"}),
+    "max_num_queued_reqs": (
+        "The most sequences, waiting or running, before requests get a 429.",
+        {"type": int, "metavar": "N"},
+    ),
+    "health_timeout": ("How long the engine may be silent before /health fails.", _SECONDS),
+    "shutdown_timeout": ("How long requests may go on after SIGTERM.", _SECONDS),
+    "allowed_origins": ("The origins that browsers may call from. By default none.", _LIST),
+    "allowed_methods": ("The methods allowed to those origins. By default all.", _LIST),
+    "allowed_headers": ("The headers allowed to those origins. By default all.", _LIST),
+    "allow_credentials": ("Let those origins send credentials.", {"action": "store_true"}),
+    "ssl_certfile": ("Serve HTTPS with this certificate chain.", _FILE),
+    "ssl_keyfile": ("The certificate's private key, if it is not in the same file.", _FILE),
+    "ssl_ca_certs": ("The authorities that sign client certificates.", _FILE),
+    "ssl_cert_reqs": (
+        "Client certificates: 0 not asked for, 1 optional, 2 required.",
+        {"type": int, "choices": [0, 1, 2]},
+    ),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("server")
+    for field in dataclasses.fields(Settings):
+        text, how = _FLAGS[field.name]
+        text += f" Default: {field.default}." if field.default else ""
+        group.add_argument(
+            "--" + field.name.replace("_", "-"), default=field.default, help=text, **how
+        )
+    flags.add_engine_flags(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    from hotloop.client.server.web.run import serve  # the other commands need no web stack
+
+    serve(flags.engine_args(options), Settings(**{name: getattr(options, name) for name in _FLAGS}))

@@ -1,0 +1,8 @@
+"""The fixed limits on one request. The library's own limits apply as well."""
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_NESTING = 64
+MAX_N = 128
+MAX_PROMPTS = 2048
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024

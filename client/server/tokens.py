@@ -1,0 +1,42 @@
+"""Tokenizing and detokenizing on request, with the same result as a completion would use."""
+
+from hotloop.client.server import conversation
+from hotloop.client.server.engine import ServedEngine
+from hotloop.client.server.requests import DetokenizeRequest, TokenizeRequest
+from hotloop.client.server.responses import Detokenized, Tokenized
+from hotloop.client.text.detokenizer import Detokenizer
+from hotloop.protocol.errors import InvalidRequestError
+
+_CHAT_FIELDS = (
+    "messages",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template_kwargs",
+)
+
+
+def tokenize(engine: ServedEngine, request: TokenizeRequest) -> Tokenized:
+    tokenizer = engine.need_tokenizer("prompt")
+    if request.prompt is not None:
+        for name in _CHAT_FIELDS:
+            if getattr(request, name) is not None:
+                raise InvalidRequestError(name, "cannot be combined with prompt")
+        text, add_special_tokens = request.prompt, request.add_special_tokens is not False
+    elif request.messages is not None:
+        text = conversation.render(request, tokenizer)
+        add_special_tokens = bool(request.add_special_tokens)
+    else:
+        raise InvalidRequestError("prompt", "give either prompt or messages")
+    (ids,) = tokenizer.encode([text], add_special_tokens)
+    names = tokenizer.pretrained.convert_ids_to_tokens(ids) if request.return_token_strs else None
+    return Tokenized(len(ids), engine.config.max_model_len, ids, names)
+
+
+def detokenize(engine: ServedEngine, request: DetokenizeRequest) -> Detokenized:
+    tokenizer = engine.need_tokenizer("tokens")
+    size = max(engine.config.model.vocab_size, len(tokenizer.pretrained))
+    if (highest := max(request.tokens, default=0)) >= size:
+        raise InvalidRequestError(
+            "tokens", f"token id {highest} is outside the vocabulary (0 to {size - 1})"
+        )
+    return Detokenized(Detokenizer(tokenizer.all_pieces).push(request.tokens))

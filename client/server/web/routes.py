@@ -1,0 +1,81 @@
+"""The table of routes, from which both the application and its OpenAPI document are made."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hotloop.client.server import requests, responses
+
+
+@dataclass(frozen=True)
+class Route:
+    """A POST if it takes a request, and otherwise a GET."""
+
+    name: str
+    path: str
+    summary: str
+    response: Any
+    request: type[requests.ModelRequest] | None = None
+    event: Any = None
+    """The type of its events, if it can stream."""
+    errors: tuple[int, ...] = ()
+    needs_key: bool = True
+
+
+_POST_ERRORS = (400, 404, 413, 429, 503)
+
+ROUTES = (
+    Route(
+        "chat",
+        "/v1/chat/completions",
+        "Reply to a conversation.",
+        responses.ChatCompletion,
+        requests.ChatRequest,
+        responses.ChatChunk,
+        _POST_ERRORS,
+    ),
+    Route(
+        "complete",
+        "/v1/completions",
+        "Continue one or more prompts.",
+        responses.Completion,
+        requests.CompletionRequest,
+        responses.Completion,
+        _POST_ERRORS,
+    ),
+    Route(
+        "tokenize",
+        "/tokenize",
+        "The token ids of a prompt or a conversation.",
+        responses.Tokenized,
+        requests.TokenizeRequest,
+        errors=_POST_ERRORS,
+    ),
+    Route(
+        "detokenize",
+        "/detokenize",
+        "The text of token ids.",
+        responses.Detokenized,
+        requests.DetokenizeRequest,
+        errors=_POST_ERRORS,
+    ),
+    Route("models", "/v1/models", "The names of the model.", responses.ModelList),
+    Route("model", "/v1/models/{model}", "One name.", responses.ModelCard, errors=(404,)),
+    Route(
+        "health",
+        "/health",
+        "Fails if the engine is frozen or dead.",
+        responses.Status,
+        errors=(503,),
+        needs_key=False,
+    ),
+    Route(
+        "ready",
+        "/ready",
+        "Fails when /health does, and while the server shuts down.",
+        responses.Status,
+        errors=(503,),
+        needs_key=False,
+    ),
+    Route("version", "/version", "Hotloop's version.", responses.Version),
+    Route("openapi", "/openapi.json", "This document.", dict[str, Any]),
+)

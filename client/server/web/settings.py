@@ -1,0 +1,68 @@
+"""The server's own settings, checked before any model is loaded."""
+
+import math
+import ssl
+from dataclasses import dataclass
+
+from hotloop.protocol.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each is the flag of the same name."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: list[str] | None = None
+    served_model_name: list[str] | None = None
+    max_num_queued_reqs: int = 4096
+    health_timeout: float = 30.0
+    shutdown_timeout: float = 60.0
+    allowed_origins: list[str] | None = None
+    allowed_methods: list[str] | None = None
+    allowed_headers: list[str] | None = None
+    allow_credentials: bool = False
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0
+
+    def __post_init__(self) -> None:
+        _need(0 <= self.port < 2**16, f"--port must be from 0 to 65535, got {self.port}")
+        # An unset shell variable must not open the server to everyone.
+        _need(bool(self.host), "--host is empty; pass 0.0.0.0 to listen on every address")
+        _need(all(key.strip() for key in self.api_key or ()), "--api-key is empty")
+        _need(all(self.served_model_name or ()), "--served-model-name is empty")
+        _need(self.max_num_queued_reqs > 0, "--max-num-queued-reqs must be at least 1")
+        _need(0 < self.health_timeout < math.inf, "--health-timeout must be finite and above 0")
+        _need(0 <= self.shutdown_timeout < math.inf, "--shutdown-timeout must be finite, from 0")
+        cors = (self.allowed_methods, self.allowed_headers, self.allow_credentials or None)
+        _need(
+            bool(self.allowed_origins) or all(value is None for value in cors),
+            "--allowed-methods, --allowed-headers and --allow-credentials need --allowed-origins",
+        )
+        self._check_tls()
+
+    def _check_tls(self) -> None:
+        if self.ssl_certfile is None:
+            given = (self.ssl_keyfile, self.ssl_ca_certs, self.ssl_cert_reqs or None)
+            _need(all(value is None for value in given), "the --ssl flags need --ssl-certfile")
+            return
+        _need(
+            bool(self.ssl_ca_certs) == bool(self.ssl_cert_reqs),
+            "checking client certificates needs both --ssl-ca-certs and --ssl-cert-reqs 1 or 2",
+        )
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(self.ssl_certfile, self.ssl_keyfile, password="")
+            if self.ssl_ca_certs:
+                context.load_verify_locations(self.ssl_ca_certs)
+        except OSError as error:
+            files = [self.ssl_certfile, self.ssl_keyfile, self.ssl_ca_certs]
+            named = ", ".join(repr(file) for file in files if file is not None)
+            raise ConfigError(f"cannot load the TLS files {named}: {error}") from None
+
+
+def _need(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ConfigError(problem)

@@ -1,0 +1,79 @@
+"""Reads bodies, and writes JSON replies and server-sent events."""
+
+import asyncio
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Send
+
+from hotloop.client.server import limits
+from hotloop.client.server.errors import ApiError
+from hotloop.client.server.service import Stream
+
+_encode = msgspec.json.Encoder().encode
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold events back
+)
+
+
+async def read_body(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        _check_size(len(body))
+    return bytes(body)
+
+
+def json_response(
+    content: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(_encode(content), status, headers, "application/json")
+
+
+def error_response(error: Exception, headers: Mapping[str, str] | None = None) -> Response:
+    public = ApiError.of(error)
+    headers = headers or _ERROR_HEADERS.get(public.status)
+    return json_response(public.response(), public.status, headers)
+
+
+async def send_events(stream: Stream, send: Send) -> None:
+    """One write for all the events that are ready. A failure becomes the last event."""
+    await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+    end = b"data: [DONE]\n\n"
+    try:
+        async for events in stream:
+            body = b"data: %b\n\n" % b"\n\ndata: ".join(map(_encode, events))
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+    except Exception as error:
+        end = b"data: %b\n\n%b" % (_encode(ApiError.of(error).response()), end)
+    await send({"type": "http.response.body", "body": end})
+
+
+async def until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Run `work`, and cancel it if the caller leaves. The body must have been read."""
+    working, watching = asyncio.create_task(work), asyncio.create_task(_disconnect(receive))
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        if working.cancel():
+            await asyncio.wait([working])
+    if not working.cancelled():
+        working.result()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _check_size(size: int) -> None:
+    if size > limits.MAX_BODY_BYTES:
+        raise ApiError(413, f"the body is larger than the limit of {limits.MAX_BODY_BYTES} bytes")

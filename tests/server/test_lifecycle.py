@@ -1,0 +1,191 @@
+"""Disconnects, a full queue, health, start-up and shutdown."""
+
+import contextlib
+import json
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from hotloop.client import cli
+from tests.client.support import ROOT, has_exited, python, wait_until
+from tests.server.support import CHAT, COMPLETIONS, ENDLESS, HELLO, LONG_CONTEXT, error_of, serving
+
+
+@contextlib.contextmanager
+def frozen(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_in_decode_frees_every_sequence(server, stream):
+    before = server.probe()["stats"]["generated_tokens"]
+    with server.send(COMPLETIONS, **ENDLESS | {"prompt": ["a", "b"]}, n=2, stream=stream):
+        wait_until(lambda: server.probe()["stats"]["generated_tokens"] > before + 8, 30)
+        assert server.load() == (4, 0, 4)
+    server.wait_for_idle()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_in_prefill_stops_the_prefill(server, stream):
+    before = server.probe()["stats"]
+    with server.send(COMPLETIONS, prompt=[5 + stream] * 32000, stream=stream):
+        wait_until(lambda: server.load() == (1, 0, 1), 30)
+    server.wait_for_idle()
+    after = server.probe()["stats"]
+    assert after["prefill_tokens"] - before["prefill_tokens"] < 32000
+    assert after["generated_tokens"] == before["generated_tokens"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_in_the_queue_leaves_the_others_running(server, stream):
+    with server.send(COMPLETIONS, **ENDLESS, n=4):
+        wait_until(lambda: server.load() == (4, 0, 4), 30)
+        with server.send(CHAT, messages=HELLO, stream=stream):
+            wait_until(lambda: server.load() == (4, 1, 5), 30)
+        wait_until(lambda: server.load() == (4, 0, 4), 10)
+    server.wait_for_idle()
+
+
+def test_a_full_queue_is_a_429_and_a_busy_engine_is_healthy(server):
+    with server.send(COMPLETIONS, **ENDLESS, n=12, stream=True):
+        wait_until(lambda: server.load() == (4, 8, 12), 30)
+        with pytest.raises(openai.RateLimitError) as caught:
+            server.sdk.completions.create(model="tiny", prompt="a")
+        assert caught.value.response.headers["retry-after"] == "1"
+        assert {server.http.get(path).status_code for path in ["/health", "/ready"] * 10} == {200}
+    server.wait_for_idle()
+    assert server.post(COMPLETIONS, prompt="a").status_code == 200
+
+
+def test_a_client_that_does_not_read_delays_nobody(server):
+    with server.send(COMPLETIONS, **ENDLESS, n=3, logprobs=20, stream=True):
+        wait_until(lambda: server.load() == (3, 0, 3), 30)
+        reply = server.ok(COMPLETIONS, **ENDLESS | {"max_tokens": 300})
+    assert reply["usage"]["completion_tokens"] == 300
+    server.wait_for_idle()
+
+
+def test_health_fails_while_the_core_is_frozen(server):
+    with frozen(server.core):
+        wait_until(lambda: server.http.get("/health").status_code != 200, 30)
+        for path in ("/health", "/ready"):
+            assert error_of(server.http.get(path), 503)["code"] == "engine_frozen"
+    wait_until(lambda: server.http.get("/health").status_code == 200, 30)
+
+
+def test_only_long_prompts_leave_the_event_loop(server):
+    server.ok(CHAT, messages=HELLO, max_tokens=1)
+    assert server.probe()["rendered_on"] == ["MainThread"]
+    long = [{"role": "user", "content": "hello " * 5000}]
+    server.ok(CHAT, messages=long, max_tokens=1, truncate_prompt_tokens=8)
+    assert server.probe()["rendered_on"] != ["MainThread"]
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="reads a process's memory maps")
+def test_the_server_is_this_checkouts_and_never_loads_torch(server):
+    def has_torch(process):
+        return any("libtorch" in region.path for region in process.memory_maps())
+
+    server.ok(CHAT, messages=HELLO, max_tokens=1)
+    assert Path(server.probe()["source"]).is_relative_to(ROOT)
+    assert has_torch(server.core)
+    assert not has_torch(psutil.Process(server.process.pid))
+
+
+def test_sigterm_refuses_new_work_drains_and_exits_0(chat_model, tmp_path):
+    body = ENDLESS | {"max_tokens": 200}
+    with serving(tmp_path, chat_model) as server, ThreadPoolExecutor(1) as pool:
+        core = server.core
+        with contextlib.ExitStack() as streams:
+            with frozen(core):  # so that the stream cannot end before the signal
+                events = streams.enter_context(
+                    server.stream(COMPLETIONS, **body, stream_options={"include_usage": True})
+                )
+                rest = pool.submit(list, events)
+                server.process.send_signal(signal.SIGTERM)
+                wait_until(lambda: "shutting down" in server.log, 30)
+                assert error_of(server.http.get("/ready"), 503)["code"] == "shutting_down"
+                assert error_of(server.post(COMPLETIONS, **body), 503)["code"] == "shutting_down"
+                assert server.http.get("/health").status_code == 200
+            *_, usage, done = rest.result(60)
+        assert (json.loads(usage)["usage"]["completion_tokens"], done) == (200, "[DONE]")
+        assert server.process.wait(30) == 0
+        assert has_exited(core)
+        assert "Traceback" not in server.log
+
+
+def test_a_stream_that_outlasts_the_drain_ends_with_an_error(tiny_llama, tmp_path):
+    flags = [*LONG_CONTEXT, "--shutdown-timeout", 0.2, "--skip-tokenizer-init"]
+    with serving(tmp_path, tiny_llama, *flags) as server:
+        assert error_of(server.post(CHAT, messages=HELLO), 400)["param"] == "messages"
+        with server.stream(COMPLETIONS, **ENDLESS | {"prompt": [1]}, logprobs=0) as events:
+            assert "token_id:" in next(events)
+            server.process.send_signal(signal.SIGTERM)
+            *_, last, _ = events
+        assert json.loads(last)["error"]["code"] == "engine_stopped"
+        assert server.process.wait(30) == 0
+
+
+def test_a_dead_core_ends_streams_and_fails_health(chat_model, tmp_path):
+    with serving(tmp_path, chat_model, *LONG_CONTEXT) as server:
+        with server.stream(COMPLETIONS, **ENDLESS) as events:
+            next(events)
+            server.core.kill()
+            *_, last, _ = events
+        assert json.loads(last)["error"]["code"] == "engine_stopped"
+        for response in (server.http.get("/health"), server.post(CHAT, messages=HELLO)):
+            assert error_of(response, 503)["code"] == "engine_stopped"
+        assert "ended by signal 9" in server.log
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls(chat_model, tmp_path):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    trust = ssl.create_default_context(cafile=certificate)
+    flags = ["--ssl-certfile", certificate, "--ssl-keyfile", key]
+    with serving(tmp_path, chat_model, *flags, verify=trust) as server:
+        assert server.url.startswith("https://127.0.0.1:")
+        assert [card.id for card in server.sdk.models.list()] == [chat_model]
+
+
+def test_a_taken_port_fails_before_the_model_is_looked_at(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = python("-m", "hotloop", "serve", tmp_path, "--port", port)
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert f"cannot listen on 127.0.0.1:{port}" in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--api-key", ""], "--api-key is empty"),
+        (["--host", ""], "--host is empty"),
+        (["--port", "70000"], "--port"),
+        (["--ssl-keyfile", "key.pem"], "--ssl-certfile"),
+        (["--ssl-certfile", "missing.pem"], "missing.pem"),
+        (["--allow-credentials"], "--allowed-origins"),
+        (["--no-multiprocess"], "--no-multiprocess"),
+    ],
+)
+def test_flags_that_cannot_be_honoured_are_refused(tmp_path, capsys, flags, cause):
+    assert cli.main(["serve", str(tmp_path), *flags]) == 1
+    assert cause in capsys.readouterr().err
