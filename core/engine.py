@@ -63,6 +63,11 @@ class EngineCore:
         if self._log:
             self._log.tick(self.has_work)
 
+    def drop_client(self, client: bytes) -> None:
+        """Abort every request of a client that has gone."""
+        ids = [request_id for owner, request_id in self.scheduler.requests if owner == client]
+        self.handle(client, messages.Abort(ids))
+
     def take_messages(self) -> list[tuple[bytes, messages.CoreMessage]]:
         """What is due to each client since the last call."""
         due = [(client, messages.Outputs(deltas)) for client, deltas in self._deltas.items()]

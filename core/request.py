@@ -21,7 +21,7 @@ class Request:
             () if params.ignore_eos else source.eos_token_ids
         )
         self.tokens = array("i", source.prompt.tobytes())
-        self.prompt_len = len(self.tokens)
+        self.prompt_len = len(self.tokens) - source.resumed
         self.max_len = min(self.prompt_len + (params.max_tokens or max_model_len), max_model_len)
         self.rank: tuple[int, float, int] = (source.priority, source.arrival_time, serial)
         """Lower ranks are admitted first and preempted last."""

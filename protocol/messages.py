@@ -7,6 +7,7 @@ import numpy as np
 
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import ErrorInfo
+from hotloop.protocol.grammar import Grammar
 from hotloop.protocol.params import TokenParams
 
 PROTOCOL_VERSION = 1
@@ -42,6 +43,9 @@ class NewRequest(msgspec.Struct, omit_defaults=True):
     arrival_time: float = 0.0
     """Orders requests of equal priority under the priority policy."""
     cache_salt: str | None = None
+    grammar: Grammar | None = None
+    resumed: int = 0
+    """How many of `prompt`'s last tokens are output that an earlier engine generated."""
 
 
 class Submit(Message):

@@ -70,6 +70,8 @@ def check_request(request: NewRequest, config: EngineConfig) -> None:
     params, vocab = request.params, config.model.vocab_size
     _check_prompt(request.prompt, config)
     _check_token_params(params)
+    unfinished = min(len(request.prompt), params.max_tokens or len(request.prompt)) - 1
+    _integer("resumed", request.resumed, 0, unfinished)
     if params.seed is None:
         raise InvalidRequestError("seed", "a request needs a seed by the time it reaches the core")
     _in_vocabulary("stop_token_ids", params.stop_token_ids, vocab)

@@ -6,10 +6,17 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hotloop.client.cli import chat, generate, serve
+from hotloop.client.cli import bench, chat, engine, generate, run_batch, serve
 from hotloop.client.cli.terminal import print_error
 
-_COMMANDS = {"generate": generate, "chat": chat, "serve": serve}
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "engine": engine,
+    "run-batch": run_batch,
+    "bench": bench,
+}
 
 
 class _Parser(argparse.ArgumentParser):
