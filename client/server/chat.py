@@ -8,8 +8,7 @@ from hotloop.client.outputs import CompletionOutput, RequestOutput
 from hotloop.client.server import conversation, logprobs
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.generation import Generation
-from hotloop.client.server.requests import ChatRequest
-from hotloop.client.server.responses import (
+from hotloop.client.server.replies import (
     ChatChoice,
     ChatChunk,
     ChatChunkChoice,
@@ -18,6 +17,7 @@ from hotloop.client.server.responses import (
     ChatLogprobs,
     ChatMessage,
 )
+from hotloop.client.server.requests import ChatRequest
 from hotloop.protocol.errors import InvalidRequestError
 
 _API_NAMES = {"prompt": "messages", "logprobs": "top_logprobs"}

@@ -9,8 +9,8 @@ from hotloop.client.outputs import CompletionOutput, RequestOutput
 from hotloop.client.server import limits, logprobs
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.generation import Generation
+from hotloop.client.server.replies import Completion, CompletionChoice, CompletionLogprobs
 from hotloop.client.server.requests import CompletionRequest
-from hotloop.client.server.responses import Completion, CompletionChoice, CompletionLogprobs
 from hotloop.client.text.detokenizer import Detokenizer
 from hotloop.protocol.errors import InvalidRequestError
 

@@ -3,7 +3,7 @@
 import logging
 from typing import Self
 
-from hotloop.client.server.responses import ErrorDetail, ErrorResponse
+from hotloop.client.server.replies import ErrorDetail, ErrorResponse
 from hotloop.protocol.errors import (
     EngineDeadError,
     HotloopError,

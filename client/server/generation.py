@@ -13,8 +13,8 @@ from hotloop.client.outputs import RequestOutput
 from hotloop.client.request import Request
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.offload import Offload
+from hotloop.client.server.replies import PromptTokensDetails, Usage
 from hotloop.client.server.requests import GenerationRequest, SamplingFields, StreamOptions
-from hotloop.client.server.responses import PromptTokensDetails, Usage
 from hotloop.protocol.errors import InvalidRequestError
 from hotloop.protocol.params import RequestOutputKind, SamplingParams
 

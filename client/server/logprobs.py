@@ -1,7 +1,7 @@
 """Writes logprobs in the three forms of the API: chat's, completions' and vLLM's."""
 
 from hotloop.client.outputs import Logprob, PositionLogprobs
-from hotloop.client.server.responses import (
+from hotloop.client.server.replies import (
     ChatLogprob,
     ChatLogprobs,
     CompletionLogprobs,

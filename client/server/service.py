@@ -17,6 +17,7 @@ from hotloop.client.server.errors import ApiError
 from hotloop.client.server.generation import Generation
 from hotloop.client.server.offload import Offload
 from hotloop.client.server.parsing import Parser, RequestT
+from hotloop.client.server.replies import ModelCard, ModelList
 from hotloop.client.server.requests import (
     ChatRequest,
     CompletionRequest,
@@ -24,7 +25,6 @@ from hotloop.client.server.requests import (
     ModelRequest,
     TokenizeRequest,
 )
-from hotloop.client.server.responses import ModelCard, ModelList
 
 Stream = AsyncGenerator[list[Struct], None]
 

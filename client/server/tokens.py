@@ -2,8 +2,8 @@
 
 from hotloop.client.server import conversation
 from hotloop.client.server.engine import ServedEngine
+from hotloop.client.server.replies import Detokenized, Tokenized
 from hotloop.client.server.requests import DetokenizeRequest, TokenizeRequest
-from hotloop.client.server.responses import Detokenized, Tokenized
 from hotloop.client.text.detokenizer import Detokenizer
 from hotloop.protocol.errors import InvalidRequestError
 

@@ -15,8 +15,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 import hotloop
 from hotloop.client.server.errors import ApiError
 from hotloop.client.server.health import Health
+from hotloop.client.server.replies import Status, Version
 from hotloop.client.server.requests import ModelRequest
-from hotloop.client.server.responses import Status, Version
 from hotloop.client.server.service import Service
 from hotloop.client.server.web import openapi, wire
 from hotloop.client.server.web.auth import RequireKey

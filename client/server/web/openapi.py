@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from hotloop.client.server.responses import ErrorResponse
+from hotloop.client.server.replies import ErrorResponse
 from hotloop.client.server.web.routes import ROUTES, Route
 
 _EVENTS = "With stream=true: the data of each event, but for the last, which is [DONE]."

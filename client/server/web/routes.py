@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hotloop.client.server import requests, responses
+from hotloop.client.server import replies, requests
 
 
 @dataclass(frozen=True)
@@ -28,25 +28,25 @@ ROUTES = (
         "chat",
         "/v1/chat/completions",
         "Reply to a conversation.",
-        responses.ChatCompletion,
+        replies.ChatCompletion,
         requests.ChatRequest,
-        responses.ChatChunk,
+        replies.ChatChunk,
         _POST_ERRORS,
     ),
     Route(
         "complete",
         "/v1/completions",
         "Continue one or more prompts.",
-        responses.Completion,
+        replies.Completion,
         requests.CompletionRequest,
-        responses.Completion,
+        replies.Completion,
         _POST_ERRORS,
     ),
     Route(
         "tokenize",
         "/tokenize",
         "The token ids of a prompt or a conversation.",
-        responses.Tokenized,
+        replies.Tokenized,
         requests.TokenizeRequest,
         errors=_POST_ERRORS,
     ),
@@ -54,17 +54,17 @@ ROUTES = (
         "detokenize",
         "/detokenize",
         "The text of token ids.",
-        responses.Detokenized,
+        replies.Detokenized,
         requests.DetokenizeRequest,
         errors=_POST_ERRORS,
     ),
-    Route("models", "/v1/models", "The names of the model.", responses.ModelList),
-    Route("model", "/v1/models/{model}", "One name.", responses.ModelCard, errors=(404,)),
+    Route("models", "/v1/models", "The names of the model.", replies.ModelList),
+    Route("model", "/v1/models/{model}", "One name.", replies.ModelCard, errors=(404,)),
     Route(
         "health",
         "/health",
         "Fails if the engine is frozen or dead.",
-        responses.Status,
+        replies.Status,
         errors=(503,),
         needs_key=False,
     ),
@@ -72,10 +72,10 @@ ROUTES = (
         "ready",
         "/ready",
         "Fails when /health does, and while the server shuts down.",
-        responses.Status,
+        replies.Status,
         errors=(503,),
         needs_key=False,
     ),
-    Route("version", "/version", "Hotloop's version.", responses.Version),
+    Route("version", "/version", "Hotloop's version.", replies.Version),
     Route("openapi", "/openapi.json", "This document.", dict[str, Any]),
 )
