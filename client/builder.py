@@ -80,6 +80,7 @@ class RequestBuilder:
             priority=priority,
             arrival_time=time.time() if arrival_time is None else arrival_time,
             cache_salt=prompt.cache_salt,
+            grammar=options.grammar,
         )
         validate.check_request(first, self._config)
         # numpy's numbers and strings pass the check, but cannot be encoded.

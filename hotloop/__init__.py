@@ -17,6 +17,7 @@ from hotloop.protocol.errors import (
     RequestFailedError,
     UnknownArgumentError,
 )
+from hotloop.protocol.grammar import StructuredOutputsParams
 from hotloop.protocol.messages import EngineStats
 from hotloop.protocol.params import RequestOutputKind, SamplingParams
 
@@ -50,6 +51,7 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "UnknownArgumentError",

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from hotloop.protocol import validate
+from hotloop.protocol.grammar import StructuredOutputsParams
 
 GREEDY_BELOW = 1e-5
 """A temperature under this value means greedy decoding."""
@@ -57,7 +58,7 @@ class SamplingParams(TokenParams, kw_only=True, omit_defaults=True):
     detokenize: bool = True
     skip_special_tokens: bool = True
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
-    structured_outputs: Any = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         validate.check_sampling_params(self)

@@ -15,12 +15,14 @@ from hotloop.protocol.errors import InvalidRequestError
 
 if TYPE_CHECKING:
     from hotloop.protocol.config import EngineConfig
+    from hotloop.protocol.grammar import StructuredOutputsParams
     from hotloop.protocol.messages import NewRequest
     from hotloop.protocol.params import SamplingParams, TokenParams
 
 MAX_N = 16_384
 MAX_STOP_STRINGS = 1024
 MAX_CACHE_SALT = 1024
+MAX_GRAMMAR = 2**20
 # These four size the per-request tables on the device.
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 256
@@ -29,6 +31,12 @@ MAX_BAD_WORD_TOKENS = 2048
 
 ID_COLLECTIONS = (list, tuple, set, frozenset, range, np.ndarray)
 _INT64 = 2**63 - 1
+_STRUCTURES = ("json", "regex", "choice", "grammar", "json_object")
+_STRUCTURE_TYPES: dict[str, type] = {
+    **dict.fromkeys(("regex", "grammar", "whitespace_pattern"), str),
+    **dict.fromkeys(("json_object", "disable_any_whitespace"), bool),
+    "disable_additional_properties": bool,
+}
 
 
 def is_integer(value: object) -> bool:
@@ -49,7 +57,48 @@ def check_sampling_params(params: SamplingParams) -> None:
     if type(params.output_kind).__name__ != "RequestOutputKind":
         raise _wrong("output_kind", "a RequestOutputKind", params.output_kind)
     if params.structured_outputs is not None:
-        raise InvalidRequestError("structured_outputs", "structured output is not supported")
+        check_structured_outputs(params.structured_outputs)
+
+
+def check_structured_outputs(params: StructuredOutputsParams) -> None:
+    """Check the options' types and that they go together. Compiling checks their content."""
+    field = "structured_outputs"
+    if type(params).__name__ != "StructuredOutputsParams":
+        raise _wrong(field, "a StructuredOutputsParams", params)
+    if params.structural_tag is not None:
+        raise InvalidRequestError(field, "structural_tag is not supported; write it as a grammar")
+    for name, kind in _STRUCTURE_TYPES.items():
+        if not isinstance(value := getattr(params, name), kind | None):
+            problem = f"{name} must be a {kind.__name__}, got {reprlib.repr(value)}"
+            raise InvalidRequestError(field, problem)
+        if isinstance(value, str):
+            check_grammar_text(field, value)
+    given = [name for name in _STRUCTURES if getattr(params, name) is not None]
+    if params.json_object is False:
+        given.remove("json_object")
+    if len(given) != 1:
+        raise _wrong(field, f"given exactly one of {', '.join(_STRUCTURES)}", given)
+    if (choice := params.choice) is not None:
+        listed = isinstance(choice, list | tuple) and all(isinstance(x, str) for x in choice)
+        if not listed or not choice:
+            problem = f"choice must be a list of one or more strings, got {reprlib.repr(choice)}"
+            raise InvalidRequestError(field, problem)
+        check_grammar_text(field, "|".join(choice))
+    spaced = params.whitespace_pattern is not None
+    if spaced and params.disable_any_whitespace:
+        raise InvalidRequestError(field, "give whitespace_pattern or disable_any_whitespace")
+    for_json = spaced or params.disable_any_whitespace or params.disable_additional_properties
+    if for_json and not given[0].startswith("json"):
+        raise InvalidRequestError(
+            field,
+            "whitespace_pattern, disable_any_whitespace and disable_additional_properties apply "
+            f"to JSON, not to {given[0]}",
+        )
+
+
+def check_grammar_text(field: str, text: str) -> None:
+    _at_most(field, len(text), MAX_GRAMMAR, "characters")
+    _strings(field, [text] if text else None)
 
 
 def token_array(field: str, ids: Any) -> np.ndarray:
@@ -81,6 +130,13 @@ def check_request(request: NewRequest, config: EngineConfig) -> None:
     stops = len(params.stop_token_ids or ()) + len(request.eos_token_ids)
     _at_most("stop_token_ids", stops, MAX_STOP_TOKENS, "ids with the end-of-sequence ids")
     _check_bad_words(request.bad_word_ids, vocab)
+    if request.grammar is not None:
+        check_grammar_text("structured_outputs", request.grammar.text)
+        if not stops:
+            raise InvalidRequestError(
+                "structured_outputs",
+                "this model has no end-of-sequence token to end the output; give stop_token_ids",
+            )
     for name in ("logprobs", "prompt_logprobs"):
         count = getattr(params, name)
         if count is not None and (vocab if count == -1 else count) > config.max_logprobs:
