@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hotloop.client.text.call_formats import PLAIN, format_of
 from hotloop.protocol.errors import InvalidRequestError
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -65,6 +66,8 @@ class ChatFormat:
         if not isinstance(messages, list | tuple) or not messages:
             raise _bad_messages("must be a non-empty list of messages", messages)
         conversation = [_normalize(message) for message in messages]
+        if any(message.get("tool_calls") or "tool_call_id" in message for message in conversation):
+            _fit_calls(conversation, self.arguments["chat_template"])
         try:
             return self.tokenizer.apply_chat_template(
                 conversation, tokenize=False, **self.arguments
@@ -112,12 +115,34 @@ def _normalize(message: Any) -> dict[str, Any]:
     if "content" not in message and not message.get("tool_calls"):
         raise _bad_messages("each needs 'content' or 'tool_calls'", message)
     normal = {**message, "content": _text_of(message.get("content"))}
+    if isinstance(reasoning := message.get("reasoning"), str):
+        normal.setdefault("reasoning_content", reasoning)  # the name that templates read
     if calls := message.get("tool_calls"):
         try:
             normal["tool_calls"] = [_parse_arguments(call) for call in calls]
-        except (AttributeError, TypeError, ValueError):
+        except (AttributeError, TypeError, ValueError, RecursionError):
             raise _bad_messages("tool calls must be dicts with JSON arguments", calls) from None
     return normal
+
+
+def _fit_calls(conversation: list[dict[str, Any]], template: str) -> None:
+    """Give earlier calls ids that the template accepts, or make them text if it skips them."""
+    form = format_of(template) or PLAIN
+    for message in conversation:
+        if isinstance(answered := message.get("tool_call_id"), str):
+            message["tool_call_id"] = form.fit_id(answered)
+        if not (calls := message.get("tool_calls")):
+            continue
+        if "tool_calls" in template:
+            message["tool_calls"] = [
+                {**call, "id": form.fit_id(call["id"])} if isinstance(call.get("id"), str) else call
+                for call in calls
+            ]
+            continue
+        try:
+            message["content"] += form.write(call.get("function", call) for call in calls)
+        except (KeyError, TypeError, ValueError):
+            raise _bad_messages("each tool call needs a name and JSON arguments", calls) from None
 
 
 def _text_of(content: Any) -> str:

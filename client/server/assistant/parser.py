@@ -1,0 +1,222 @@
+"""Splits a reply into reasoning, content and calls. The result is the same however it arrives."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from hotloop.client.server.assistant.events import (
+    CallArguments,
+    CallStart,
+    Content,
+    Event,
+    Reasoning,
+)
+from hotloop.client.server.assistant.thinking import Thinking
+from hotloop.client.server.assistant.tools import Calls
+from hotloop.client.text.call_formats import Pattern
+
+T = TypeVar("T")
+
+_WHITESPACE = " \t\r\n"
+_VISIBLE = re.compile(r"[^ \t\r\n]|\Z")
+_JSON_SYNTAX = re.compile(r'["\\{}]')
+
+
+class _Incomplete(Exception):
+    """The text so far does not decide what comes next."""
+
+
+class ReplyParser:
+    """A state is a method that reads from `_held`, and either moves on or raises `_Incomplete`."""
+
+    def __init__(self, thinking: Thinking | None, calls: Calls | None) -> None:
+        self._held = ""
+        self._events: list[Event] = []
+        self._thinking = thinking
+        self._calls = None if calls is None else _CallSyntax(calls)
+        self._count = 0
+        self._arguments = _ObjectScanner()
+        self._state: Callable[[], None] = self._answer_start
+        if thinking is not None:
+            self._state = self._reasoning if thinking.opened else self._reply_start
+
+    def feed(self, text: str) -> list[Event]:
+        """The events that this text completes. What may be part of a marker is held back."""
+        if self._calls is None and self._state == self._content:
+            return [Content(text)] if text else []
+        self._held += text
+        try:
+            while self._held:
+                self._state()
+        except _Incomplete:
+            pass
+        events, self._events = self._events, []
+        return events
+
+    def finish(self, finish_reason: str) -> tuple[list[Event], str]:
+        """What was held back, and the reason: "tool_calls" only if the calls are whole."""
+        if self._state == self._reasoning:
+            self._emit(Reasoning, len(self._held))
+        elif self._state != self._tail and (not self._count or self._held.strip(_WHITESPACE)):
+            self._emit(Content, len(self._held))
+        whole = self._count and self._state != self._in_arguments
+        return self._events, "tool_calls" if whole and finish_reason == "stop" else finish_reason
+
+    def _emit(self, kind: type[Content | Reasoning], end: int) -> None:
+        if end:
+            self._events.append(kind(self._held[:end]))
+            self._held = self._held[end:]
+
+    def _move(self, state: Callable[[], None], skip: int = 0) -> None:
+        self._state, self._held = state, self._held[skip:]
+
+    def _reply_start(self) -> None:
+        assert self._thinking is not None
+        if end := _match(self._held, (self._thinking.opener,)):
+            self._move(self._reasoning, end)
+        else:
+            self._move(self._answer_start)
+
+    def _reasoning(self) -> None:
+        assert self._thinking is not None
+        closer = self._thinking.closer
+        self._emit(Reasoning, _first_marker(self._held, [closer]))
+        if not self._held.startswith(closer):
+            raise _Incomplete
+        self._move(self._gap, len(closer))
+
+    def _gap(self) -> None:
+        assert self._thinking is not None
+        gap = self._thinking.gap
+        if gap.startswith(self._held) and gap != self._held:
+            raise _Incomplete
+        self._move(self._answer_start, len(gap) if self._held.startswith(gap) else 0)
+
+    def _answer_start(self) -> None:
+        if self._calls is None or not self._open_call(self._calls.first):
+            self._move(self._content)
+
+    def _after_call(self) -> None:
+        assert self._calls is not None
+        if not self._open_call(self._calls.marked):
+            self._move(self._content)
+
+    def _content(self) -> None:
+        if self._calls is None or not self._calls.after_text:
+            self._emit(Content, len(self._held))
+            return
+        self._emit(Content, _first_marker(self._held, self._calls.format.openers))
+        if not self._open_call(self._calls.marked):
+            self._emit(Content, 1)
+
+    def _open_call(self, lead_ins: list[Pattern]) -> bool:
+        """Nothing is taken before the name is known, so a false start can still become content."""
+        assert self._calls is not None
+        for lead_in in lead_ins:
+            start = _match(self._held, lead_in)
+            if start is not None and (found := _choose(self._held, self._calls.heads, start)):
+                name, end = found
+                self._events.append(CallStart(self._count, self._calls.format.new_id(), name))
+                self._count += 1
+                self._move(self._in_arguments, end - 1)
+                return True
+        return False
+
+    def _in_arguments(self) -> None:
+        end = self._arguments.scan(self._held)
+        self._events.append(CallArguments(self._count - 1, self._held[:end]))
+        self._move(self._in_arguments if self._arguments.depth else self._tail, end)
+
+    def _tail(self) -> None:
+        assert self._calls is not None
+        goes_on, end = _choose(self._held, self._calls.tails, 0) or (False, 0)
+        self._move(self._next_in_list if goes_on else self._after_call, end)
+
+    def _next_in_list(self) -> None:
+        if not self._open_call([()]):
+            self._move(self._content)
+
+
+class _CallSyntax:
+    """A format's patterns, for the tools of one request."""
+
+    def __init__(self, calls: Calls) -> None:
+        form = self.format = calls.format
+        self.after_text = calls.after_text
+        bracket = ("[",) if form.listed else ()
+        self.marked: list[Pattern] = [(opener, *bracket) for opener in form.openers]
+        self.first = self.marked + ([bracket] if form.bare else [])
+        self.heads = {
+            (*head, "{"): tool.name for tool in calls.tools for head in form.heads(tool.name)
+        }
+        self.tails = {form.tail: False}
+        """Whether a list of calls goes on after each."""
+        if form.listed:
+            self.tails = {(*form.tail, ","): True, (*form.tail, "]"): False}
+
+
+class _ObjectScanner:
+    """Finds the end of a JSON object that arrives in parts."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self._in_string = False
+        self._escaped = -1
+        """The position of the character that follows a backslash."""
+
+    def scan(self, text: str) -> int:
+        """How much of `text` belongs to the object."""
+        for found in _JSON_SYNTAX.finditer(text):
+            if found.start() == self._escaped:
+                continue
+            if found[0] == '"':
+                self._in_string = not self._in_string
+            elif found[0] == "\\":
+                self._escaped = found.end()
+            elif not self._in_string:
+                self.depth += 1 if found[0] == "{" else -1
+                if not self.depth:
+                    self._escaped = -1
+                    return found.end()
+        self._escaped -= len(text)
+        return len(text)
+
+
+def _match(text: str, pattern: Pattern, position: int = 0) -> int | None:
+    """Where the pattern ends, or None if the text goes another way."""
+    for piece in pattern:
+        position = next(_VISIBLE.finditer(text, position)).start()
+        if not text.startswith(piece, position):
+            if len(text) - position < len(piece) and piece.startswith(text[position:]):
+                raise _Incomplete
+            return None
+        position += len(piece)
+    return position
+
+
+def _choose(text: str, patterns: Mapping[Pattern, T], position: int) -> tuple[T, int] | None:
+    """The value and the end of the pattern that matches. No pattern begins with another."""
+    incomplete = False
+    for pattern, value in patterns.items():
+        try:
+            if (end := _match(text, pattern, position)) is not None:
+                return value, end
+        except _Incomplete:
+            incomplete = True
+    if incomplete:
+        raise _Incomplete
+    return None
+
+
+def _first_marker(text: str, markers: Iterable[str]) -> int:
+    """Where a marker begins, or the start of one that the text's end cuts short; else the end."""
+    first = len(text)
+    for marker in markers:
+        start = text.find(marker)
+        if start < 0:
+            start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+            while start >= 0 and not marker.startswith(text[start:]):
+                start = text.find(marker[0], start + 1)
+        if start >= 0:
+            first = min(first, start)
+    return first
