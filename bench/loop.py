@@ -16,7 +16,7 @@ from hotloop.protocol.codec import Encoder
 from hotloop.protocol.config import DeviceInfo, EngineConfig, MemoryReport, ModelInfo
 from hotloop.protocol.messages import CallResult, NewRequest, Submit, WorkerOperation
 from hotloop.protocol.params import TokenParams
-from hotloop.protocol.plan import StepPlan, StepResult
+from hotloop.protocol.plan import Masks, StepPlan, StepResult
 
 VOCAB = 128_256
 PROMPT, OUTPUTS = 128, (128, 512)
@@ -51,7 +51,7 @@ class NullExecutor:
     def forward(self, plan: StepPlan) -> None:
         self._sampled = len(plan.sampled)
 
-    def sample(self) -> Done:
+    def sample(self, masks: Masks | None) -> Done:
         return Done(StepResult([VOCAB - 1] * self._sampled))
 
     def call(self, operation: WorkerOperation) -> CallResult:

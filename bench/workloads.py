@@ -4,7 +4,7 @@ import itertools
 import random
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,33 @@ TOP_K_TOP_P: dict[str, Any] = {"top_k": 50, "top_p": 0.9}
 LONG_PROMPT, LONG_OUTPUT = 32_000, 64
 ARRIVALS_PER_SECOND = 20
 FIRST_TOKEN = "first token"
+
+
+def _record(**properties: Any) -> dict[str, Any]:
+    closed = {"type": "object", "additionalProperties": False}
+    return closed | {"properties": properties, "required": list(properties)}
+
+
+# Random weights never choose to end a value, so each is bounded and requests keep moving through
+# the structure. No request can reach the end of the list.
+_ORDER = _record(
+    id={"type": "integer", "minimum": 0, "maximum": 999_999},
+    status={"enum": ["open", "paid", "shipped"]},
+    customer=_record(
+        name={"type": "string", "maxLength": 40},
+        address=_record(
+            city={"type": "string", "maxLength": 40},
+            postcode={"type": "string", "pattern": "^[0-9]{5}$"},
+        ),
+    ),
+    items={
+        "type": "array",
+        "minItems": 1,
+        "maxItems": 3,
+        "items": _record(note={"type": "string", "maxLength": 120}, gift={"type": "boolean"}),
+    },
+)
+NESTED_SCHEMA = _record(orders={"type": "array", "minItems": 100, "items": _ORDER})
 
 
 def random_lengths(count: int, inputs: tuple[int, int], outputs: tuple[int, int]) -> Lengths:
@@ -41,14 +68,15 @@ def steady_requests() -> tuple[list[float], Lengths]:
 
 
 def decode(
-    trial: Trial, repeats: int, *, batch: int, prompt: int, output: int, unit: str
+    trial: Trial, repeats: int, *, batch: int, prompt: int, output: int, unit: str, **sampling: Any
 ) -> list[Figure]:
     """The time of a decode step: that of a whole run, less that of a run to the first token."""
-    trial.seconds([(prompt, output // 8)] * batch)
+    trial.seconds([(prompt, output // 8)] * batch, **sampling)
     first, steps = [], []
     for _ in range(repeats):
-        first.append(1000 * trial.seconds([(prompt, 1)] * batch))
-        steps.append((1000 * trial.seconds([(prompt, output)] * batch) - first[-1]) / (output - 1))
+        first.append(1000 * trial.seconds([(prompt, 1)] * batch, **sampling))
+        whole = 1000 * trial.seconds([(prompt, output)] * batch, **sampling)
+        steps.append((whole - first[-1]) / (output - 1))
     return _decode_figures(trial, batch, prompt, output, unit, steps, first)
 
 
@@ -66,11 +94,24 @@ def _decode_figures(
     return [Figure("", unit, step_ms, step_limit), Figure(FIRST_TOKEN, "ms", first_ms, first_limit)]
 
 
+_decode64 = partial(decode, batch=64, prompt=1024, output=256, unit="ms/step")
+
+
 def batch1(trial: Trial, repeats: int) -> list[Figure]:
     """`latency` at a size for CPUs, and as a rate."""
     step, first = decode(trial, repeats, batch=1, prompt=32, output=128, unit="ms/token")
     limit = step.limit and 1000 / step.limit
     return [Figure("", "output tokens/s", [1000 / ms for ms in step.samples], limit), first]
+
+
+def structured(trial: Trial, repeats: int) -> list[Figure]:
+    """`decode64` with a schema on every request, and then without."""
+    from hotloop import StructuredOutputsParams
+
+    schema = StructuredOutputsParams(json=NESTED_SCHEMA)
+    step, first = _decode64(trial, repeats, structured_outputs=schema)
+    plain, _ = _decode64(trial, repeats)
+    return [step, replace(plain, name="without it"), first]
 
 
 def prefill(trial: Trial, repeats: int) -> list[Figure]:
@@ -180,11 +221,7 @@ WORKLOADS = {
         partial(decode, batch=1, prompt=128, output=256, unit="ms/token"),
         context=384,
     ),
-    "decode64": Workload(
-        "64 requests, 1,024 in, 256 out",
-        partial(decode, batch=64, prompt=1024, output=256, unit="ms/step"),
-        context=1280,
-    ),
+    "decode64": Workload("64 requests, 1,024 in, 256 out", _decode64, context=1280),
     "prefill": Workload("32 requests, 2,048 in, 1 out", prefill, context=2049),
     "throughput": Workload("512 requests, 100 to 1,024 in and out, sampled", throughput, 1),
     "startup": Workload("from the start of the process to the first token", None, context=129),
@@ -229,6 +266,9 @@ WORKLOADS = {
         1,
         _OURS,
         tokenizer=True,
+    ),
+    "structured": Workload(
+        "decode64 with a nested JSON schema and without", structured, 3, _OURS, 1280, tokenizer=True
     ),
     "largest_batch": Workload(
         "max_num_seqs requests, 32 in, 32 out, penalties, 20 logprobs", largest_batch, 1, _OURS, 64

@@ -5,6 +5,8 @@ from collections import defaultdict, deque
 from hotloop.core import startup
 from hotloop.core.batch import Batch
 from hotloop.core.executor.base import Executor, Report, StepFuture
+from hotloop.core.grammar.grammars import Grammars
+from hotloop.core.request import Request
 from hotloop.core.scheduler import Scheduler
 from hotloop.core.settle import Outbox, settle
 from hotloop.core.stats import StatsLog
@@ -24,6 +26,8 @@ class EngineCore:
             self.executor.shutdown()
             raise
         self.scheduler = Scheduler(self.config)
+        self.grammars = Grammars(args, self.config)
+        self._has_tokenizer = not args.skip_tokenizer_init
         self.depth = 2 if self.config.async_scheduling else 1
         self.in_flight: deque[tuple[Batch, StepFuture]] = deque()
         self._deltas: Outbox = defaultdict(list)
@@ -36,9 +40,12 @@ class EngineCore:
 
     def step(self) -> None:
         """Launch the next batch before reading the last one's tokens."""
+        self._queue_compiled()
         if batch := self.scheduler.plan():
             self.executor.forward(batch.plan)
-            self.in_flight.append((batch, self.executor.sample()))
+            while self.grammars.need_tokens(batch):
+                self._settle_oldest()
+            self.in_flight.append((batch, self.executor.sample(self.grammars.masks(batch))))
             self.scheduler.totals.steps += 1
         if self.in_flight and (not batch or len(self.in_flight) == self.depth):
             self._settle_oldest()
@@ -53,7 +60,7 @@ class EngineCore:
             case messages.Abort(ids):
                 for request_id in ids:
                     if found := self.scheduler.requests.get((client, request_id)):
-                        self.scheduler.remove(found)
+                        self._drop(found)
             case messages.Call(call_id, operation):
                 try:
                     reply = messages.Reply(call_id, self._call(operation))
@@ -79,7 +86,7 @@ class EngineCore:
         scheduler, totals = self.scheduler, self.scheduler.totals
         return messages.EngineStats(
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting),
+            num_waiting=len(scheduler.requests) - len(scheduler.running),
             num_blocks=self.config.num_blocks,
             num_free_blocks=scheduler.kv.pool.num_free,
             num_free_rows=len(scheduler.free_rows),
@@ -92,6 +99,7 @@ class EngineCore:
 
     def shutdown(self) -> None:
         self.in_flight.clear()
+        self.grammars.shutdown()
         self.executor.shutdown()
 
     def _settle_oldest(self) -> None:
@@ -101,14 +109,36 @@ class EngineCore:
     def _submit(self, client: bytes, request: messages.NewRequest) -> None:
         try:
             if live := self.scheduler.requests.get((client, request.id)):
-                self.scheduler.remove(live)  # its client could not tell the two apart
+                self._drop(live)  # its client could not tell the two apart
                 raise InvalidRequestError("id", f"{request.id} was sent while already in use")
             validate.check_request(request, self.config)
+            if request.grammar and not self._has_tokenizer:
+                problem = "needs a tokenizer, but the engine has skip_tokenizer_init=True"
+                raise InvalidRequestError("structured_outputs", problem)
         except InvalidRequestError as error:
-            refusal = messages.Finished("error", error=ErrorInfo.of(error))
-            self._deltas[client].append(messages.Delta(request.id, [], finished=refusal))
+            self._refuse(client, request.id, error)
         else:
-            self.scheduler.add(client, request)
+            added = self.scheduler.add(client, request)
+            if self.grammars.prepare(added):
+                self.scheduler.waiting.push(added)
+
+    def _queue_compiled(self) -> None:
+        scheduler = self.scheduler
+        busy = self.in_flight or scheduler.running or scheduler.waiting
+        for request, error in self.grammars.compiled(idle=not busy):
+            if error is None:
+                scheduler.waiting.push(request)
+            else:
+                scheduler.remove(request)
+                self._refuse(request.client, request.id, error)
+
+    def _drop(self, request: Request) -> None:
+        self.scheduler.remove(request)
+        self.grammars.forget(request)
+
+    def _refuse(self, client: bytes, request_id: int, error: BaseException) -> None:
+        refusal = messages.Finished("error", error=ErrorInfo.of(error))
+        self._deltas[client].append(messages.Delta(request_id, [], finished=refusal))
 
     def _call(self, operation: messages.Operation) -> messages.CallResult:
         match operation:

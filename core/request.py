@@ -3,8 +3,12 @@
 import time
 from array import array
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from hotloop.protocol.messages import NewRequest, TokenLogprobs
+
+if TYPE_CHECKING:
+    from hotloop.core.grammar.constraint import Constraint
 
 
 class Request:
@@ -17,8 +21,12 @@ class Request:
         self.params = params
         self.cache_salt = source.cache_salt
         self.bad_word_ids = source.bad_word_ids
+        self.grammar = source.grammar
+        self.constraint: Constraint | None = None
+        """Set once `grammar` has compiled."""
+        # A grammar that has run out has to end the request. Until then its masks honour ignore_eos.
         self.stop_ids = frozenset(params.stop_token_ids or ()).union(
-            () if params.ignore_eos else source.eos_token_ids
+            () if params.ignore_eos and not source.grammar else source.eos_token_ids
         )
         self.tokens = array("i", source.prompt.tobytes())
         self.prompt_len = len(self.tokens) - source.resumed

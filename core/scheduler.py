@@ -25,13 +25,14 @@ class Scheduler:
         """By rank, so the next to be preempted is the last."""
         self.free_rows = list(reversed(range(config.max_num_seqs)))
 
-    def add(self, client: bytes, source: NewRequest) -> None:
+    def add(self, client: bytes, source: NewRequest) -> Request:
+        """Give a request its rank. It is not scheduled until it is pushed onto `waiting`."""
         self.totals.requests += 1
         request = Request(client, source, self.totals.requests, self.config.max_model_len)
         if self.config.scheduling_policy == "fcfs":
             request.rank = (0, 0.0, self.totals.requests)
         self.requests[client, request.id] = request
-        self.waiting.push(request)
+        return request
 
     def remove(self, request: Request) -> None:
         """Forget a request that has finished or was aborted."""

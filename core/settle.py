@@ -11,9 +11,9 @@ from hotloop.protocol.plan import NO_TOKEN, StepResult
 
 Outbox = defaultdict[bytes, list[Delta]]
 
-_NOTHING_TO_SAMPLE = RequestFailedError(
-    "no token could be sampled: allowed_token_ids, bad_words and min_tokens together mask every "
-    "token, or the model's logits are not numbers (as when float16 overflows)"
+_NOTHING_TO_SAMPLE = (
+    "no token could be sampled: allowed_token_ids, bad_words, min_tokens and structured_outputs "
+    "together mask every token, or the model's logits are not numbers (as when float16 overflows)"
 )
 
 
@@ -32,7 +32,7 @@ def settle(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbo
         if len(request.tokens) == request.prompt_len:
             delta.started = _started(request)
         if token == NO_TOKEN:
-            delta.finished = Finished("error", error=ErrorInfo.of(_NOTHING_TO_SAMPLE))
+            delta.finished = Finished("error", error=ErrorInfo.of(_why_no_token(request)))
             scheduler.remove(request)
             continue
 
@@ -57,6 +57,12 @@ def _started(request: Request) -> Started:
         queue_seconds=request.admitted_at - request.queued_at,
         prompt_logprobs=request.prompt_logprobs if wanted else None,
     )
+
+
+def _why_no_token(request: Request) -> RequestFailedError:
+    if request.constraint and request.constraint.failure:
+        return RequestFailedError(f"the grammar cannot go on: {request.constraint.failure}")
+    return RequestFailedError(_NOTHING_TO_SAMPLE)
 
 
 def _finished(request: Request, token: int) -> Finished:

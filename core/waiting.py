@@ -26,7 +26,7 @@ class WaitingQueue:
 
     def remove(self, request: Request) -> None:
         """The rank stays in the heap until it surfaces, or until most of the heap is stale."""
-        del self._requests[request.rank]
+        self._requests.pop(request.rank, None)
         if len(self._heap) > 2 * len(self._requests):
             self._heap = list(self._requests)
             heapq.heapify(self._heap)

@@ -52,7 +52,7 @@ class RowState(NamedTuple):
     rule_prefixes: Tensor
     """[rows, most prefix tokens]"""
     allowed: Tensor
-    """[rows, vocabulary / 32]: one bit for each token, if HAS_ALLOWED."""
+    """[rows, vocabulary / 32]: one bit for each token, if HAS_ALLOWED. Grammars rewrite it."""
 
     def ints(self, rows: Tensor, column: tl.constexpr) -> Tensor:
         return self.params[rows, column.value]

@@ -66,6 +66,21 @@ class StepPlan(msgspec.Struct):
     prompt_scores: list[PromptScore] = []
 
 
+class Masks(msgspec.Struct):
+    """The tokens that some rows may sample in this step, in place of their `allowed_token_ids`."""
+
+    rows: list[int]
+    bits: np.ndarray
+    """int32 [rows, vocabulary / 32], each row laid out as by `token_bits`."""
+
+
+def token_bits(ids: list[int], words: int) -> np.ndarray:
+    """int32 [words], in which bit `id % 32` of word `id // 32` is set for each of `ids`."""
+    flags = np.zeros(words * 32, dtype=bool)
+    flags[ids] = True
+    return np.packbits(flags, bitorder="little").view(np.int32)
+
+
 class StepResult(msgspec.Struct):
     tokens: list[int]
     """One for each of `plan.sampled`."""

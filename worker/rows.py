@@ -9,7 +9,7 @@ from hotloop.kernels.row_state import RowState
 from hotloop.protocol import validate
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.params import GREEDY_BELOW, TokenParams
-from hotloop.protocol.plan import Join, StepPlan
+from hotloop.protocol.plan import Join, Masks, StepPlan, token_bits
 from hotloop.worker.tables import Tables
 
 _MOST_RULES = validate.MAX_LOGIT_BIASES + validate.MAX_STOP_TOKENS + validate.MAX_BAD_WORDS
@@ -40,6 +40,8 @@ class Rows:
         self.state = RowState(*(tables[name] for name in RowState._fields))
         self.logprobs: dict[int, int] = {}
         """How many top logprobs each row wants, for the rows that want any logprobs."""
+        self._masked: set[int] = set()
+        """The rows whose request has had a mask, and so has HAS_ALLOWED set."""
         self.spare = config.max_num_seqs
         """The row that a padded batch samples for its padding. Nothing reads its tokens."""
         self._join(
@@ -54,6 +56,16 @@ class Rows:
             at = (write.group, write.row, write.start)
             self._tables.write(self.state.block_tables, at, write.blocks)
 
+    def mask(self, masks: Masks) -> None:
+        """Replace some rows' allowed tokens, in stream order and without waiting for the device."""
+        state, write = self.state, self._tables.write
+        for row, bits in zip(masks.rows, masks.bits, strict=True):
+            write(state.allowed, (row,), bits)
+            if row not in self._masked:
+                self._masked.add(row)
+                write(state.params, (row, col.HAS_ALLOWED.value), [1])
+        self._tables.flush()
+
     def _join(self, join: Join) -> None:
         state, write, at, params = self.state, self._tables.write, (join.row,), join.params
         rules, prefixes = _rules(join)
@@ -65,9 +77,8 @@ class Rows:
         if prefixes:
             write(state.rule_prefixes, at, prefixes)
         if params.allowed_token_ids:
-            allowed = np.zeros(state.allowed.shape[1] * 32, dtype=bool)
-            allowed[params.allowed_token_ids] = True
-            write(state.allowed, at, np.packbits(allowed, bitorder="little").view(np.int32))
+            write(state.allowed, at, token_bits(params.allowed_token_ids, state.allowed.shape[1]))
+        self._masked.discard(join.row)
         if params.logprobs is None:
             self.logprobs.pop(join.row, None)
         else:

@@ -11,7 +11,7 @@ from torch import Tensor
 from hotloop.kernels.attention_work import HeadLayout
 from hotloop.kernels.operands import FP8
 from hotloop.protocol.config import EngineConfig
-from hotloop.protocol.plan import StepPlan, StepResult
+from hotloop.protocol.plan import Masks, StepPlan, StepResult
 from hotloop.worker.device import model_dtype, torch_device
 from hotloop.worker.graphs import Graphs
 from hotloop.worker.inputs import BatchSize, Inputs
@@ -86,7 +86,9 @@ class Runner:
             batch.wanted = self.inputs.sampled_tokens[: max(len(plan.sampled), 1)]
             self.sampler.hidden[: len(batch.wanted)] = self.model(batch)
 
-    def sample(self) -> PendingStep:
+    def sample(self, masks: Masks | None = None) -> PendingStep:
+        if masks is not None:
+            self.inputs.rows.mask(masks)
         plan, wanted = self._plan, self.inputs.rows.logprobs
         count = len(plan.sampled)
         rows = (plan.rows[entry] for entry in plan.sampled) if wanted else ()

@@ -9,7 +9,7 @@ from hotloop.kernels import runtime
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import DeviceInfo, EngineConfig, MemoryReport, ModelInfo
 from hotloop.protocol.messages import CallResult, StartProfile, WorkerOperation
-from hotloop.protocol.plan import StepPlan
+from hotloop.protocol.plan import Masks, StepPlan
 from hotloop.worker import checkpoint, device, memory, warmup
 from hotloop.worker.loading import load_model
 from hotloop.worker.profiler import Profiler
@@ -62,9 +62,9 @@ class Worker:
             self.runner.forward(plan)
 
     @torch.inference_mode()
-    def sample(self) -> PendingStep:
+    def sample(self, masks: Masks | None) -> PendingStep:
         with self.profiler.label("sample", self._plan):
-            return self.runner.sample()
+            return self.runner.sample(masks)
 
     def call(self, operation: WorkerOperation) -> CallResult:
         if isinstance(operation, StartProfile):

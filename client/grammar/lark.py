@@ -3,18 +3,18 @@
 import re
 import reprlib
 
-from hotloop.client.grammar.check import mistake_in
 from hotloop.client.grammar.schema import WHITESPACE, json_rule
 from hotloop.protocol import validate
 from hotloop.protocol.errors import InvalidRequestError
 from hotloop.protocol.grammar import Grammar, StructuredOutputsParams
+from hotloop.protocol.grammar_check import evident_mistake_in
 
 _FIELD = "structured_outputs"
 _MOST_GBNF_RULES = 1000
 """Converting them takes quadratic time."""
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
-_TEMPERATURE = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[.*?\btemperature[ \t]*=", re.MULTILINE)
+_TEMPERATURE = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\btemperature\b", re.MULTILINE)
 _BLANK = r"(?:[ \t\n\r]|\\[ stnr]|\\x(?:20|09|0[aAdD]))"
 _ONLY_BLANKS = re.compile(rf"(?:{_BLANK}|\[{_BLANK}+\]|\(\?:|[()|?*+]|\{{\d+(?:,\d*)?\}})*+")
 
@@ -30,7 +30,7 @@ def as_lark(params: StructuredOutputsParams, rule: str) -> str:
         expression = _regex(params.regex, f"the regex {reprlib.repr(params.regex)}")
     elif params.choice is not None:
         # As one terminal, since the parser takes only so many alternatives at a time.
-        expression = _regex("|".join(map(_literal, params.choice)), "choice")
+        expression = f"/({'|'.join(map(_literal, params.choice))})/"
     elif params.grammar is not None:
         expression = f"%lark {{\n{_lark(params.grammar)}\n}}"
     else:
@@ -43,8 +43,10 @@ def as_lark(params: StructuredOutputsParams, rule: str) -> str:
 def _regex(pattern: str, what: str) -> str:
     from llguidance import regex_to_lark
 
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise InvalidRequestError(_FIELD, f"{what} ends with a lone backslash")
     expression = f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
-    if mistake := mistake_in(f"start: {expression}", _FIELD):
+    if mistake := evident_mistake_in(f"start: {expression}"):
         cause = re.sub(r"^at \d+\(\d+\): (invalid regex .*? \(in regex\): )?", "", mistake)
         raise InvalidRequestError(_FIELD, f"{what} cannot be used: {cause}")
     return expression
@@ -67,7 +69,7 @@ def _lark(grammar: str) -> str:
             raise InvalidRequestError(_FIELD, f"the GBNF grammar is not valid: {error}") from None
     if _TEMPERATURE.search(grammar):
         raise InvalidRequestError(_FIELD, "a grammar's rule cannot set its own temperature")
-    if mistake := mistake_in(grammar, _FIELD):
+    if mistake := evident_mistake_in(grammar):
         raise InvalidRequestError(_FIELD, f"the grammar is not valid: {mistake}")
     return grammar
 

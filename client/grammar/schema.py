@@ -9,14 +9,19 @@ import re
 import reprlib
 from typing import Any
 
-from hotloop.client.grammar.check import mistake_in
+from hotloop.protocol import validate
 from hotloop.protocol.errors import InvalidRequestError
+from hotloop.protocol.grammar_check import evident_mistake_in
 
 WHITESPACE = r" |\n[ \t]{0,32}"
 """Enough to pretty-print, but too little for a model to get lost in."""
 
 # With \u escapes, a declared key could be spelled a second way and escape its schema.
 _ESCAPES = 'nrbtf\\"'
+_UNWRITABLE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
+"""The characters that need one. llguidance would leave them out of fixed text."""
+_REGEX_ESCAPE = re.compile(r"\\(?:(?:x|u00|U0{6})([0-9a-fA-F]{2})|[xuU]\{([0-9a-fA-F]+)\}|(.))")
+_WIDE_CLASS = re.compile(r"\[(?=\^|[^\]\[]*-)[^\]\[]*\]")
 _EXACT = 2**53
 """llguidance holds numbers as doubles, which have every integer up to here."""
 
@@ -45,7 +50,8 @@ def json_rule(schema: Any, field: str, whitespace: str = WHITESPACE, closed: boo
         raise InvalidRequestError(field, "the JSON schema is nested too deeply") from None
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(field, f"the JSON schema cannot be used: {error}") from None
-    if mistake := mistake_in(f"start: {rule}", field):
+    validate.check_grammar_text(field, rule)
+    if mistake := evident_mistake_in(f"start: {rule}"):
         raise InvalidRequestError(field, f"the JSON schema cannot be enforced: {_reword(mistake)}")
     return rule
 
@@ -90,8 +96,15 @@ def _refuse_inexact(schema: dict[str, Any]) -> None:
     if "x-guidance" in schema:
         raise ValueError("x-guidance is not supported, since it can switch keywords off")
     for key in ("const", "enum"):
-        if _holds_huge(schema.get(key)):
-            raise ValueError(f"{key} holds a number beyond 2**53, which cannot be matched exactly")
+        for value in _leaves(schema.get(key)):
+            if _is_huge(value):
+                raise ValueError(f"{key} holds {value}, but numbers are exact only up to 2**53")
+            if isinstance(value, str) and _UNWRITABLE.search(value):
+                raise ValueError(f"{key} holds a control character in {reprlib.repr(value)}")
+    for key in ("pattern", "patternProperties"):
+        for value in _leaves(list(found) if isinstance(found := schema.get(key), dict) else found):
+            if isinstance(value, str) and _UNWRITABLE.search(_fixed_text(value)):
+                raise ValueError(f"{key} holds a control character in {reprlib.repr(value)}")
     least, required = schema.get("minProperties"), schema.get("required")
     named = len(set(map(str, required))) if isinstance(required, list) else 0
     if isinstance(least, int | float) and least > named + 1:
@@ -105,10 +118,24 @@ def _is_huge(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) > _EXACT
 
 
-def _holds_huge(value: Any) -> bool:
+def _leaves(value: Any) -> list[Any]:
     if isinstance(value, dict):
         value = list(value.values())
-    return any(map(_holds_huge, value)) if isinstance(value, list) else _is_huge(value)
+    return (
+        [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list) else [value]
+    )
+
+
+def _fixed_text(pattern: str) -> str:
+    """A regex without its ranges and negated classes, and with control characters unescaped."""
+
+    def unescape(found: re.Match[str]) -> str:
+        if letter := found[3]:
+            return {"a": "\a", "v": "\v"}.get(letter, "_")
+        code = int(found[1] or found[2], 16)
+        return chr(code) if code < 0x20 or code == 0x7F else "_"
+
+    return _WIDE_CLASS.sub("", _REGEX_ESCAPE.sub(unescape, pattern))
 
 
 def _reword(mistake: str) -> str:

@@ -6,7 +6,7 @@ from typing import Protocol
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import DeviceInfo, EngineConfig, MemoryReport, ModelInfo
 from hotloop.protocol.messages import CallResult, WorkerOperation
-from hotloop.protocol.plan import StepPlan, StepResult
+from hotloop.protocol.plan import Masks, StepPlan, StepResult
 
 Report = Callable[[str], None]
 """Shows the user a line about start-up."""
@@ -32,7 +32,7 @@ class Executor(Protocol):
     def forward(self, plan: StepPlan) -> None:
         """Launch the model on a batch, without waiting for it."""
 
-    def sample(self) -> StepFuture:
+    def sample(self, masks: Masks | None) -> StepFuture:
         """Launch sampling for the last `forward`. Steps run in the order of their launch."""
 
     def call(self, operation: WorkerOperation) -> CallResult:

@@ -103,6 +103,15 @@ def test_an_option_is_timed_beside_the_same_requests_without_it():
     assert with_it == without | {"top_k": 50, "top_p": 0.9}
 
 
+def test_structured_is_decode64_with_a_schema_and_then_without():
+    engine, plain = Scripted(), Scripted()
+    figures = measure("structured", engine)
+    measure("decode64", plain)
+    assert [figure.name for figure in figures] == ["", "without it", "first token"]
+    assert [call[1] for call in engine.calls] == [call[1] for call in plain.calls] * 2
+    assert [list(call[2]) for call in engine.calls] == [["structured_outputs"]] * 3 + [[]] * 3
+
+
 @pytest.mark.parametrize(
     ("engine", "message"), [(Scripted(missing=1), "produced"), (Scripted(cached=16), "cache")]
 )

@@ -86,7 +86,7 @@ class FakeDevice:
             for slot, expected in self._contents(row, 0):
                 assert self.slots.get(slot) == expected, f"row {row} reads the wrong KV in {slot}"
 
-    def sample(self):
+    def sample(self, masks):
         plan, result = self.plan, StepResult([])
         for request in plan.prompt_scores:
             state, first = self.rows[request.row], plan.starts[plan.rows.index(request.row)]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 from hotloop import LLM, InsufficientMemoryError, SamplingParams
 from tests.support.checkpoints import tiny_model
+from tests.support.structured import held_to, save_tokenizer
 
 pytestmark = pytest.mark.gpu
 
@@ -176,6 +178,31 @@ def test_no_kernel_is_compiled_after_start_up(tmp_path, monkeypatch):
             for options in ({}, {"logprobs": 5, "prompt_logprobs": 1, "top_k": 9, "min_tokens": 1}):
                 llm.generate(*traffic(count, seed=count, **options), use_tqdm=False)
     assert not late
+
+
+def test_grammars_hold_in_a_crowd_and_compile_no_kernel(tmp_path, monkeypatch):
+    """Each position allows other tokens than the last, so a mask that is a step late shows."""
+    import triton
+
+    folder = save_tokenizer(checkpoint(tmp_path, "llama-llama3"))
+    patterns = ["([a-f][0-9][G-K]){12}", "([0-9][x-z]){5,20}", "(é-){3}"] * 25
+    prompts, params = traffic(len(patterns) + 25)
+    params[: len(patterns)] = [
+        held_to({"regex": pattern}, seed=i, temperature=i % 2, logprobs=1 if i == 2 else None)
+        for i, pattern in enumerate(patterns)
+    ]
+    with LLM(folder, multiprocess=False, **ROOMY | {"max_num_seqs": 48}) as llm:
+        late = []
+        monkeypatch.setattr(
+            triton.knobs.runtime, "jit_cache_hook", lambda **k: late.append(k["repr"])
+        )
+        results = llm.generate(prompts, params, use_tqdm=False)
+        results += llm.generate(*traffic(48, seed=1), use_tqdm=False)  # in the rows that had masks
+    assert not late
+    for pattern, result in zip(patterns, results, strict=False):
+        assert re.fullmatch(pattern, result.outputs[0].text)
+    free = [result.outputs[0].token_ids for result in results[len(patterns) :]]
+    assert all(max(tokens) > 300 for tokens in free if len(tokens) > 10)
 
 
 @pytest.mark.parametrize("profiler", ["torch", "cuda"])

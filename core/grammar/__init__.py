@@ -1,0 +1,1 @@
+"""Structured output in the core: compiling grammars off the loop, and each step's token masks."""

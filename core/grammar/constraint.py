@@ -1,0 +1,79 @@
+"""One request's place in its grammar, and the part of its mask that llguidance cannot know."""
+
+import time
+from array import array
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from hotloop.core.grammar.compiler import DEADLINE_SECONDS, failure_of
+from hotloop.core.request import Request
+from hotloop.protocol.plan import token_bits
+
+_REPLAYED_AT_ONCE = 16
+
+
+class Constraint:
+    """It follows confirmed tokens only, so preemption leaves it nothing to undo."""
+
+    def __init__(self, request: Request, start: LLMatcher, vocabulary: LLTokenizer) -> None:
+        self.failure: str | None = None
+        """Why the grammar cannot go on."""
+        self._start, self._vocabulary = start, vocabulary
+        self._matcher: LLMatcher | None = None
+        self._seen = request.prompt_len
+        self._allowed_ids = request.params.allowed_token_ids
+        self._allowed: np.ndarray | None = None
+        self._stops = request.stop_ids
+        wanted = (request.params.stop_token_ids or ()) if request.params.ignore_eos else self._stops
+        self._wanted_stops = frozenset(wanted).intersection(self._allowed_ids or wanted)
+
+    def advance(self, tokens: array) -> LLMatcher:
+        """Catch up with the request's tokens: one as a rule, or all that another engine made."""
+        if (matcher := self._matcher) is None:  # not before, since many requests may be waiting
+            matcher = self._matcher = self._start.deep_copy()
+            self._replay(matcher, tokens)
+        else:
+            matcher.consume_tokens(tokens[self._seen :].tolist())
+        self._seen = len(tokens)
+        return matcher
+
+    def complete(self, mask: np.ndarray) -> None:
+        """Edit llguidance's mask, int32 [words], so that only complete output can be ended."""
+        matcher = self._matcher
+        assert matcher is not None
+        if matcher.is_error():
+            self.failure = self.failure or failure_of(matcher)
+        if self.failure:
+            mask[:] = 0
+            return
+        if self._allowed_ids:
+            if self._allowed is None:
+                self._allowed = token_bits(self._allowed_ids, len(mask))
+            mask &= self._allowed
+
+        octets = mask.data.cast("B")
+        if not matcher.is_accepting():
+            for token in self._stops:
+                if octets[token >> 3] >> (token & 7) & 1 and not self._closes(matcher, token):
+                    octets[token >> 3] ^= 1 << (token & 7)
+            return
+        for token in self._stops:
+            octets[token >> 3] &= ~(1 << (token & 7))
+        # When nothing can follow, the output ends whatever ignore_eos and allowed_token_ids say.
+        for token in self._wanted_stops or (() if mask.any() else self._stops):
+            octets[token >> 3] |= 1 << (token & 7)
+
+    def _closes(self, matcher: LLMatcher, token: int) -> bool:
+        """Whether this is a special token with which the grammar itself ends."""
+        vocabulary = self._vocabulary
+        ending = [token, vocabulary.eos_token]
+        return vocabulary.is_special_token(token) and matcher.validate_tokens(ending) == 2
+
+    def _replay(self, matcher: LLMatcher, tokens: array) -> None:
+        deadline = time.thread_time() + DEADLINE_SECONDS
+        for start in range(self._seen, len(tokens), _REPLAYED_AT_ONCE):
+            matcher.consume_tokens(tokens[start : start + _REPLAYED_AT_ONCE].tolist())
+            if time.thread_time() > deadline:
+                self.failure = f"reading the resumed tokens takes more than {DEADLINE_SECONDS:g} s"
+                return
