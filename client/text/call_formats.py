@@ -37,16 +37,21 @@ class CallFormat:
     def markers(self) -> tuple[str, ...]:
         return tuple(marker for marker in (*self.openers, self.closer, self.divider) if marker)
 
+    @property
+    def before_name(self) -> list[Pattern]:
+        typed = [("{", '"type"', ":", '"function"', ",", '"name"', ":")] if self.typed else []
+        return [()] if self.divider else [("{", '"name"', ":"), *typed]
+
+    def spell(self, name: str) -> str:
+        return name if self.divider else f'"{name}"'
+
+    @property
+    def after_name(self) -> list[Pattern]:
+        return [(self.divider,)] if self.divider else [(",", f'"{key}"', ":") for key in self.keys]
+
     def heads(self, name: str) -> list[Pattern]:
         """The ways to write what comes before the arguments."""
-        if self.divider:
-            return [(name, self.divider)]
-        starts = [("{",), ("{", '"type"', ":", '"function"', ",")] if self.typed else [("{",)]
-        return [
-            (*start, '"name"', ":", f'"{name}"', ",", f'"{key}"', ":")
-            for start in starts
-            for key in self.keys
-        ]
+        return [(*a, self.spell(name), *b) for a in self.before_name for b in self.after_name]
 
     @property
     def tail(self) -> Pattern:

@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from hotloop import StructuredOutputsParams
+from hotloop.protocol.errors import InvalidRequestError
 from tests.assistant.support import (
     DAYS,
     FORMATS,
@@ -167,14 +168,18 @@ def test_a_model_with_no_known_format_can_still_be_made_to_call(words):
     assert not words.allows(plan, ALICE)
 
 
-def test_the_most_tools_that_a_request_may_have_compile():
-    words = vocabulary("special")
+@pytest.mark.parametrize("form", ["hermes", "llama", "mistral args", "granite"])
+def test_the_most_tools_that_a_request_may_have_can_be_called(form):
+    words, (sign, write) = vocabulary("special"), FORMATS[form]
     tools = [tool(f"tool_{n}", closed(**{f"key_{n}": {"type": "string"}})) for n in range(512)]
-    call = ("tool_511", {"key_511": "x"})
-    for sign, write in FORMATS.values():
-        for answer in (None, AS_PERSON):
-            plan = words.plan(template(sign), tools=tools, structured_outputs=answer)
-            assert words.reply(plan, write([call])) == called(call)
+    if form in ("llama", "granite"):
+        with pytest.raises(InvalidRequestError, match="the limit is 128"):
+            words.plan(template(sign), tools=tools[:129])
+        del tools[128:]
+    call = ("tool_99", {"key_99": "x"})
+    for request in [{}, {"tool_choice": "required"}, {"structured_outputs": AS_PERSON}]:
+        plan = words.plan(template(sign), tools=tools, **request)
+        assert words.reply(plan, write([call])) == called(call)
 
 
 def wander(words, plan, rng, favoured):

@@ -12,7 +12,7 @@ from typing import Any
 from hotloop.client.grammar import as_lark, json_rule
 from hotloop.client.server.assistant.thinking import Thinking
 from hotloop.client.server.assistant.tools import Calls, Tool
-from hotloop.client.text.call_formats import Pattern
+from hotloop.client.text.call_formats import CallFormat, Pattern
 from hotloop.protocol.errors import InvalidRequestError
 from hotloop.protocol.grammar import StructuredOutputsParams
 
@@ -60,10 +60,7 @@ class ReplyGrammar:
             spelled = " | ".join(map(_quote, form.openers))
             return self._define("NO_CALL", f"TEXT & ~(ANY ({spelled}) ANY)") + "?"
         arguments = {tool.name: self._arguments(tool) for tool in calls.tools}
-        call = " | ".join(
-            f"{self._head(calls, name)} WS? {rule}" for name, rule in arguments.items()
-        )
-        call = self._define("call", f"({call}) {self._sequence(form.tail)}")
+        call = self._call(form, arguments)
         more = (f'(WS? "," {call})* ' if calls.several else "") + 'WS? "]"' if form.listed else ""
         block = f'WS? "[" {call} {more}' if form.listed else call
         repeated = calls.several and not form.listed
@@ -90,11 +87,16 @@ class ReplyGrammar:
     def _arguments(self, tool: Tool) -> str:
         return self._define("arguments", json_rule(_enforceable(tool), "tools"))
 
-    def _head(self, calls: Calls, name: str) -> str:
-        heads = calls.format.heads(name)
-        if calls.format.divider:
-            return "(" + " | ".join(map(self._sequence, heads)) + ")"
-        return self._define("HEAD", _spell(heads, "PAD"))
+    def _call(self, form: CallFormat, arguments: Mapping[str, str]) -> str:
+        """Only the name is a lexeme of each tool's own, which keeps masks cheap for hundreds."""
+        before, after = (
+            self._define("syntax", " | ".join(self._sequence(p) or '""' for p in patterns))
+            for patterns in (form.before_name, form.after_name)
+        )
+        tools = " | ".join(
+            f"{_quote(form.spell(name))} {after} WS? {rule}" for name, rule in arguments.items()
+        )
+        return self._define("call", f"{before} WS? ({tools}) {self._sequence(form.tail)}")
 
     def _bare_call(self, calls: Calls, arguments: Mapping[str, str]) -> str:
         """Free text turns into a call at the end of a head, where the parser takes it for one."""
@@ -103,7 +105,7 @@ class ReplyGrammar:
         options = []
         for name, rule in arguments.items():
             heads = [(*bracket, *head) for head in form.heads(name)]
-            options.append(f"{self._lazy(_spell(heads, 'ANY_PAD'))} WS? {rule}")
+            options.append(f"{self._lazy(_spell(heads))} WS? {rule}")
         return f"({' | '.join(options)}) {self._sequence(form.tail)}"
 
     def _bare_call_or_answer(self, calls: Calls) -> str:
@@ -158,8 +160,8 @@ def _quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _spell(patterns: Iterable[Pattern], pad: str) -> str:
-    return " | ".join(" ".join(f"{pad} {_quote(p)}" for p in pattern) for pattern in patterns)
+def _spell(patterns: Iterable[Pattern]) -> str:
+    return " | ".join(" ".join(f"ANY_PAD {_quote(p)}" for p in pattern) for pattern in patterns)
 
 
 def _without_keys(answer: StructuredOutputsParams, keys: Iterable[str]) -> StructuredOutputsParams:

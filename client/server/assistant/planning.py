@@ -22,6 +22,8 @@ from hotloop.protocol.grammar import StructuredOutputsParams
 
 T = TypeVar("T")
 
+_MOST_BARE_TOOLS = 128
+"""With no opener, every tool is a candidate at once, and llguidance bounds the work of a mask."""
 _PROBE = "(a question)"
 
 
@@ -107,6 +109,12 @@ class Assistant:
                 f"({', '.join(TOOL_CALL_PARSERS)})",
             )
         form = self._format or call_formats.PLAIN
+        if form.bare and mode == "auto" and len(allowed) > _MOST_BARE_TOOLS:
+            raise InvalidRequestError(
+                "tools",
+                f"has {len(allowed)} tools; with this model and tool_choice 'auto', "
+                f"the limit is {_MOST_BARE_TOOLS}",
+            )
         several = parallel and form.parallel and mode != "named"
         return Calls(form, allowed, mode != "auto", several, after_text=mode == "auto")
 
