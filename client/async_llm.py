@@ -1,22 +1,29 @@
 """`AsyncLLM`: streams many requests at once on an event loop."""
 
+import asyncio
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from typing import Any, Self
 
-from hotloop.client.frontend import Frontend, start_profile_operation
+from hotloop.client.fleet import calls
+from hotloop.client.frontend import (
+    HEALTH_SECONDS,
+    Attachment,
+    Frontend,
+    seconds,
+    start_profile_operation,
+)
 from hotloop.client.labels import Labels
 from hotloop.client.loop_driver import LoopDriver
 from hotloop.client.outputs import RequestOutput
 from hotloop.client.prompts import PromptType
 from hotloop.client.request import Request
-from hotloop.client.session import result_of
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.messages import (
+    CallResult,
     EngineStats,
     GetStats,
     Operation,
-    Reply,
     ResetPrefixCache,
     StopProfile,
 )
@@ -26,7 +33,7 @@ from hotloop.protocol.params import SamplingParams
 class AsyncLLM(Frontend):
     """Building one blocks until the engine is ready, and needs no running loop."""
 
-    def __init__(self, engine_args: EngineArgs) -> None:
+    def __init__(self, engine_args: EngineArgs | Attachment) -> None:
         super().__init__(engine_args)
         self._streaming = Labels()
         self._driver = LoopDriver(self._session)
@@ -81,9 +88,14 @@ class AsyncLLM(Frontend):
             self._driver.attach()
             self._abort(requests)
 
-    async def check_health(self) -> None:
-        """Returns once the engine has answered. Raises `EngineDeadError` if it has stopped."""
-        await self.get_stats()
+    async def check_health(self, timeout: float = HEALTH_SECONDS) -> None:
+        """Raises within `timeout` seconds if a core is frozen, stuck or gone, but not if busy."""
+        timeout = seconds(timeout)
+        try:
+            async with asyncio.timeout(timeout):
+                await self._ask(lambda on_done: self._session.check_health(timeout, on_done))
+        except TimeoutError:
+            raise calls.unanswered(timeout) from None
 
     async def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
@@ -103,8 +115,8 @@ class AsyncLLM(Frontend):
         """Start recording what `profiler_config` describes."""
         await self._call(start_profile_operation(profile_prefix))
 
-    async def stop_profile(self) -> str | None:
-        """Stop recording, and return the trace's path if one was written."""
+    async def stop_profile(self) -> str | list[str] | None:
+        """Stop recording, and return the trace's path if one was written, or each replica's."""
         return await self._call(StopProfile())
 
     def shutdown(self) -> None:
@@ -123,15 +135,24 @@ class AsyncLLM(Frontend):
             self._driver.poll_soon()
 
     async def _call(self, operation: Operation) -> Any:
-        replies: list[Reply] = []
+        return calls.merge(operation, await self._call_each(operation))
+
+    async def _call_each(self, operation: Operation, waits: bool = True) -> dict[int, CallResult]:
+        """The result from each replica. Unless it `waits`, it leaves out those that are down."""
+        return await self._ask(lambda on_done: self._session.call(operation, on_done, waits))
+
+    async def _ask(
+        self, start: Callable[[Callable[[calls.Replies], None]], None]
+    ) -> dict[int, CallResult]:
+        answers: list[calls.Replies] = []
         with self._driver.event() as answered:
 
-            def on_reply(reply: Reply) -> None:
-                replies.append(reply)
+            def on_done(replies: calls.Replies) -> None:
+                answers.append(replies)
                 answered.set()
 
-            self._session.call(operation, on_reply)
+            start(on_done)
             self._driver.poll_soon()
-            while not replies:
+            while not answers:
                 await self._driver.wait(answered)
-        return result_of(replies[0])
+        return calls.results_of(answers[0])

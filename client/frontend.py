@@ -1,51 +1,103 @@
 """What `LLM`, `LLMEngine` and `AsyncLLM` share: an engine's start and end, and its tokenizer."""
 
+import contextlib
 import dataclasses
 import os
 import threading
+import time
 import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
 from hotloop.client.builder import RequestBuilder
+from hotloop.client.fleet import calls
+from hotloop.client.fleet.introduction import load_tokenizer
 from hotloop.client.prompts import TokensPrompt
-from hotloop.client.session import Session, result_of
+from hotloop.client.session import Session
+from hotloop.client.supervisor import Supervisor, checked
 from hotloop.client.text.chat import ChatFormat, Conversation
 from hotloop.client.text.tokenizer import Tokenizer
+from hotloop.client.transport.address import check_address, client_options
 from hotloop.client.transport.base import Transport
-from hotloop.client.transport.core_process import CoreProcess
 from hotloop.client.transport.dealer import DealerTransport
 from hotloop.client.transport.in_process import InProcessTransport
 from hotloop.protocol.args import EngineArgs
-from hotloop.protocol.errors import ConfigError
+from hotloop.protocol.errors import ConfigError, EngineDeadError
 from hotloop.protocol.messages import (
+    CallResult,
     EngineStats,
     GetStats,
     Operation,
-    Reply,
     ResetPrefixCache,
     StartProfile,
     StopProfile,
 )
 from hotloop.protocol.params import SamplingParams
 
+HEALTH_SECONDS = 5.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Attachment:
+    """Takes the place of `EngineArgs` for an engine that is already running."""
+
+    address: str
+    key: str | None = dataclasses.field(repr=False)
+    timeout: float
+    trust_remote_code: bool
+
 
 class Frontend:
-    def __init__(self, engine_args: EngineArgs) -> None:
-        if not isinstance(engine_args, EngineArgs):
-            raise ConfigError(f"engine_args must be hotloop's EngineArgs, got {engine_args!r}")
-        args = dataclasses.replace(engine_args)  # checks fields that were assigned since
-        self._session = Session(_start_core(args))
+    engine_args: EngineArgs
+    """The arguments that the engine was started with."""
+
+    def __init__(self, engine_args: EngineArgs | Attachment) -> None:
+        source = engine_args if isinstance(engine_args, Attachment) else checked(engine_args)
+        self._session = Session(_open(source))
         # Runs on garbage collection and at exit, so nothing in the session may refer to `self`.
         self._close = weakref.finalize(self, self._session.close)
         try:
-            self._tokenizer = None if args.skip_tokenizer_init else Tokenizer.load(args)
+            if isinstance(source, Attachment):
+                args = self._attach(source)
+            else:
+                self.engine_args = args = source
+                self._tokenizer = None if args.skip_tokenizer_init else Tokenizer.load(args)
             self.config = self._session.handshake()
             """The engine's settings, with every default resolved."""
             self._builder = RequestBuilder(args, self.config, self._tokenizer)
         except BaseException:
             self._close()
             raise
+
+    @classmethod
+    def connect(
+        cls,
+        address: str,
+        *,
+        key: str | None = None,
+        timeout: float = 10.0,
+        trust_remote_code: bool = False,
+    ) -> Self:
+        """Attach to a running engine, which `shutdown` then leaves running.
+
+        The engine has `timeout` seconds to answer, and then as long as it needs to load its model.
+        """
+        check_address(address, key)
+        return cls(Attachment(address, key, seconds(timeout), trust_remote_code))
+
+    def _attach(self, to: Attachment) -> EngineArgs:
+        if (welcome := self._session.introduce(to.timeout)) is None:
+            raise EngineDeadError(
+                f"no engine answered at {to.address} within {to.timeout:g} s; check the address, "
+                "and that `hotloop engine` runs there" + ("" if to.key else " as the same user")
+            )
+        # Only this user can have started an engine that is reached without a key.
+        self._tokenizer = load_tokenizer(welcome, to.trust_remote_code or to.key is None)
+        self.engine_args = args = welcome.args
+        if args.seed is None:
+            return args
+        # Clients that drew the same seeds would give their users the same samples.
+        return dataclasses.replace(args, seed=args.seed + (welcome.number << 32))
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
@@ -80,7 +132,7 @@ class Frontend:
         return TokensPrompt(prompt_token_ids=prompt.token_ids.tolist(), prompt=text)
 
     def shutdown(self) -> None:
-        """Stop the engine and free its memory. Calls that are waiting raise `EngineDeadError`."""
+        """Stop the engine, or detach from it. Calls that are waiting raise `EngineDeadError`."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -93,7 +145,7 @@ class Frontend:
 class BlockingFrontend(Frontend):
     """Adds the control calls, in the form that waits for the answer."""
 
-    def __init__(self, engine_args: EngineArgs) -> None:
+    def __init__(self, engine_args: EngineArgs | Attachment) -> None:
         self._turn = threading.RLock()
         """Calls from several threads take turns."""
         super().__init__(engine_args)
@@ -102,6 +154,19 @@ class BlockingFrontend(Frontend):
         """Use `owner`'s engine in place of starting one. It runs for as long as `owner` lives."""
         self._session, self._close, self._turn = owner._session, owner._close, owner._turn
         self._tokenizer, self._builder, self.config = owner._tokenizer, owner._builder, owner.config
+        self.engine_args = owner.engine_args
+
+    def check_health(self, timeout: float = HEALTH_SECONDS) -> None:
+        """Raises within `timeout` seconds if a core is frozen, stuck or gone, but not if busy."""
+        answers: list[calls.Replies] = []
+        with self._turn:
+            deadline = time.monotonic() + seconds(timeout)
+            self._session.check_health(float(timeout), answers.append)
+            while not answers:
+                self._session.wait(deadline)
+                if not answers and time.monotonic() >= deadline:
+                    raise calls.unanswered(timeout)
+        calls.results_of(answers[0])
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
@@ -120,17 +185,27 @@ class BlockingFrontend(Frontend):
         """Start recording what `profiler_config` describes."""
         self._call(start_profile_operation(profile_prefix))
 
-    def stop_profile(self) -> str | None:
-        """Stop recording, and return the trace's path if one was written."""
+    def stop_profile(self) -> str | list[str] | None:
+        """Stop recording, and return the trace's path if one was written, or each replica's."""
         return self._call(StopProfile())
 
     def _call(self, operation: Operation) -> Any:
-        replies: list[Reply] = []
+        return calls.merge(operation, self._call_each(operation))
+
+    def _call_each(self, operation: Operation, waits: bool = True) -> dict[int, CallResult]:
+        """The result from each replica. Unless it `waits`, it leaves out those that are down."""
+        answers: list[calls.Replies] = []
         with self._turn:
-            self._session.call(operation, replies.append)
-            while not replies:
+            self._session.call(operation, answers.append, waits)
+            while not answers:
                 self._session.wait()
-        return result_of(replies[0])
+        return calls.results_of(answers[0])
+
+
+def seconds(timeout: float) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
+        raise ConfigError(f"timeout must be a positive number of seconds, got {timeout!r}")
+    return float(timeout)
 
 
 def start_profile_operation(prefix: str | None) -> StartProfile:
@@ -138,5 +213,13 @@ def start_profile_operation(prefix: str | None) -> StartProfile:
     return StartProfile(None if prefix is None else str(prefix))
 
 
-def _start_core(args: EngineArgs) -> Transport:
-    return DealerTransport(CoreProcess(args)) if args.multiprocess else InProcessTransport(args)
+def _open(source: EngineArgs | Attachment) -> Transport:
+    if isinstance(source, Attachment):
+        return DealerTransport(source.address, client_options(source.address, source.key))
+    if not source.multiprocess:
+        return InProcessTransport(source)
+    with contextlib.ExitStack() as on_failure:
+        supervisor = on_failure.enter_context(Supervisor(source, private=True))
+        transport = DealerTransport(supervisor.address, {}, supervisor)
+        on_failure.pop_all()
+    return transport

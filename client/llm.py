@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
-from hotloop.client.frontend import BlockingFrontend
+from hotloop.client.frontend import Attachment, BlockingFrontend
 from hotloop.client.llm_engine import LLMEngine
 from hotloop.client.options import Options
 from hotloop.client.outputs import RequestOutput
@@ -25,8 +25,9 @@ UseTqdm = bool | Callable[..., Any]
 class LLM(BlockingFrontend):
     """Starts an engine for `model`. The keyword arguments are those of `EngineArgs`."""
 
-    def __init__(self, model: str, **engine_args: Any) -> None:
-        self.llm_engine = LLMEngine(EngineArgs(model, **engine_args))
+    def __init__(self, model: str | Attachment, **engine_args: Any) -> None:
+        source = model if isinstance(model, Attachment) else EngineArgs(model, **engine_args)
+        self.llm_engine = LLMEngine(source)
         """The same engine, for adding requests one by one and stepping."""
         self._share(self.llm_engine)
         self._request_ids = map(str, itertools.count())

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from hotloop.client.frontend import BlockingFrontend
+from hotloop.client.frontend import Attachment, BlockingFrontend
 from hotloop.client.labels import Labels
 from hotloop.client.outputs import RequestOutput
 from hotloop.client.prompts import PromptType
@@ -15,7 +15,7 @@ from hotloop.protocol.params import SamplingParams
 class LLMEngine(BlockingFrontend):
     """The engine runs on between calls, so one `step` may bring several tokens for a request."""
 
-    def __init__(self, engine_args: EngineArgs) -> None:
+    def __init__(self, engine_args: EngineArgs | Attachment) -> None:
         super().__init__(engine_args)
         self._unfinished = Labels()
         self._due: dict[Request, None] = {}
@@ -47,6 +47,8 @@ class LLMEngine(BlockingFrontend):
         with self._turn:
             self._session.submit([request], self._due.setdefault)
             self._unfinished.add(request)
+            while self._session.is_placing:  # or it would not start until the next call
+                self._session.wait()
 
     def step(self) -> list[RequestOutput]:
         """Wait for the engine's next step, and return an output for each request that has one due.

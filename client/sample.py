@@ -1,6 +1,7 @@
 """One generated sequence: its tokens so far, their text, and how much of both was handed out."""
 
 import sys
+from dataclasses import dataclass
 
 from hotloop.client.options import Options
 from hotloop.client.outputs import CompletionOutput, PositionLogprobs
@@ -11,6 +12,16 @@ from hotloop.protocol.messages import Delta, FinishReason, NewRequest, TokenLogp
 from hotloop.protocol.params import RequestOutputKind
 
 NEVER = sys.maxsize
+
+
+@dataclass(slots=True)
+class Crashes:
+    """The cores that have died under a sample since it last gained a token."""
+
+    length: int
+    ticket: int
+    seen: int = 0
+    blamed: int = 0
 
 
 class Sample:
@@ -26,6 +37,7 @@ class Sample:
         """The length at which the next output is wanted."""
         self.ids_only = options.stops is None and submitted.params.logprobs is None
         """Whether extending `token_ids` is all that `add` would do before the end."""
+        self.crashes: Crashes | None = None
 
         self._options = options
         self._taken = 0

@@ -1,22 +1,22 @@
 """A client's conversation with one engine: what was sent, and where each answer belongs."""
 
-import itertools
+import math
 import os
 import select
 import sys
+import time
 from collections.abc import Callable, Collection, Iterable
 
+from hotloop.client.fleet.calls import Calls, Replies
+from hotloop.client.fleet.dispatch import Dispatcher, Entries
 from hotloop.client.request import Request
 from hotloop.client.sample import NEVER, Sample
 from hotloop.client.transport.base import Transport
 from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.endpoint import check_version
 from hotloop.protocol.errors import EngineDeadError, ProtocolError, RequestFailedError
 from hotloop.protocol.messages import (
     PROTOCOL_VERSION,
-    Abort,
-    Call,
-    CallResult,
-    CoreMessage,
     Delta,
     Failure,
     FinishReason,
@@ -26,85 +26,97 @@ from hotloop.protocol.messages import (
     Progress,
     Ready,
     Reply,
-    Submit,
 )
+from hotloop.protocol.supervision import Placed, Status, ToClient, Welcome
 
 
 class Session:
     """Sync callers drive it with `wait`, and event loops with `poll`. One thread at a time."""
 
+    _dispatcher: Dispatcher
+    _calls: Calls
+
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.generated_tokens = 0
         self._pid = os.getpid()
+        self._welcome: Welcome | None = None
         self._config: EngineConfig | None = None
-        self._running: dict[int, tuple[Request, Sample]] = {}
-        self._unwanted: list[int] = []
-        """Samples that have ended here, and that the core is still generating."""
-        self._calls: dict[int, Callable[[Reply], object]] = {}
-        self._call_ids = itertools.count()
+        self._running: Entries = {}
         self._death: tuple[str, Exception | None] | None = None
+
+    def introduce(self, timeout: float) -> Welcome | None:
+        """Wait for the supervisor's first answer, which comes even while the model loads."""
+        self._greet(lambda: self._welcome is not None, timeout)
+        welcome, self._welcome = self._welcome, None
+        return welcome
 
     def handshake(self) -> EngineConfig:
         """Wait for the engine to start. If it cannot, raise the cause as its own type."""
-        self.transport.send(Hello(PROTOCOL_VERSION))
-        try:
-            while self._config is None:
-                self.wait()
-        except EngineDeadError as error:
-            if (cause := error.__cause__) is not None:
-                raise cause from None
-            raise
+        self._greet(lambda: self._config is not None and self._dispatcher.is_linked, math.inf)
+        assert self._config is not None
         return self._config
 
     def submit(self, requests: Collection[Request], notify: Callable[[Request], object]) -> None:
         """Start these requests. `notify` is called with one whenever it has an output due."""
         self.check_alive()
-        entries = [(request, sample) for request in requests for sample in request.samples]
+        entries = {s.submitted.id: (request, s) for request in requests for s in request.samples}
         try:
-            self._running.update((entry[1].submitted.id, entry) for entry in entries)
-            self.transport.send(Submit([sample.submitted for _, sample in entries]))
+            self._running.update(entries)
+            self._dispatcher.add(entries)
+            self._flush()
         except BaseException:
             self.abort(requests)
             raise
         for request in requests:
             request.notify = notify
 
+    @property
+    def is_placing(self) -> bool:
+        """Whether a request is waiting to hear which replica it goes to."""
+        return bool(self._dispatcher.unplaced)
+
     def abort(self, requests: Iterable[Request]) -> None:
         """End those of these requests that are still running."""
         for request in requests:
             self._end(request, "abort")
-        self._send_aborts()
+        self._flush()
 
-    def call(self, operation: Operation, on_reply: Callable[[Reply], object]) -> None:
+    def call(self, operation: Operation, on_done: Callable[[Replies], object], waits: bool) -> None:
         self.check_alive()
-        call_id = next(self._call_ids)
-        self._calls[call_id] = on_reply
-        self.transport.send(Call(call_id, operation))
+        self._calls.add(operation, on_done, waits)
+        self._flush()
+
+    def check_health(self, timeout: float, on_done: Callable[[Replies], object]) -> None:
+        self.check_alive()
+        self._calls.check_health(timeout, on_done)
 
     def poll(self) -> bool:
         """Apply the messages that have arrived, and say whether there were any."""
         self.check_alive()
         try:
-            messages = self.transport.receive()
-            for message in messages:
-                self._dispatch(message)
+            if messages := self.transport.receive():
+                for message in messages:
+                    self._dispatch(message)
+                self._flush()
         except (EngineDeadError, ProtocolError) as error:
             self._die(str(error), error if isinstance(error, ProtocolError) else None)
         except BaseException as error:
-            self._fail_running(error)
+            self._recover(error)
             raise
         self.check_alive()
-        self._send_aborts()
         return bool(messages)
 
-    def wait(self) -> None:
-        """Block until at least one message has been applied."""
+    def wait(self, deadline: float = math.inf) -> bool:
+        """Block until a message has been applied, or return False at this `time.monotonic()`."""
         while not self.poll():
+            if (seconds := deadline - time.monotonic()) <= 0:
+                return False
             poller = select.poll()
             for descriptor in self.transport.descriptors:
                 poller.register(descriptor, select.POLLIN)
-            poller.poll()
+            poller.poll(min(seconds, 3600) * 1000)
+        return True
 
     def check_alive(self) -> None:
         if self._death is not None:
@@ -118,26 +130,46 @@ class Session:
         return os.getpid() != self._pid
 
     def close(self) -> None:
-        """Stop the engine. Safe from any thread; does nothing in a forked child."""
+        """Let go of the engine. Safe from any thread; does nothing in a forked child."""
         if not self.is_forked:
             self._die("the engine was shut down")
             self.transport.close()
 
-    def _dispatch(self, message: CoreMessage) -> None:
+    def _greet(self, is_answered: Callable[[], bool], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        self.transport.tell(Hello(PROTOCOL_VERSION))
+        try:
+            while not is_answered() and self.wait(deadline):
+                pass
+        except EngineDeadError as error:
+            if (cause := error.__cause__) is not None:
+                raise cause from None
+            raise
+
+    def _dispatch(self, message: ToClient) -> None:
         match message:
             case Outputs():
                 self._apply(message.deltas)
             case Reply():
-                self._calls.pop(message.id)(message)
+                self._calls.answer(message)
+            case Placed():
+                self._dispatcher.place(message)
+            case Status() if self._config is not None:
+                for request, crash in self._dispatcher.update(message):
+                    problem = f"this request keeps stopping the engine; the last time, {crash}"
+                    self._end(request, "error", RequestFailedError(problem))
             case Progress():
                 print(message.text, file=sys.stderr, flush=True)
-            case Ready(version=version) if version != PROTOCOL_VERSION:
-                raise ProtocolError(
-                    f"the engine speaks protocol version {version}, this client {PROTOCOL_VERSION}"
-                )
-            case Ready():
-                self._config = message.config
-            case Failure(error=error):
+            case Welcome():
+                self._welcome = message
+            case Ready(version, config) if self._config is None:
+                check_version(client=PROTOCOL_VERSION, engine=version)
+                self._dispatcher = Dispatcher(self.transport, config)
+                self._calls = Calls(self.transport, self._dispatcher.seats)
+                self._config = config
+            case Failure(error) if error.kind == EngineDeadError.__name__:
+                self._die(error.message)
+            case Failure(error):
                 self._die(f"the engine failed: {error.kind}: {error.message}", error.to_exception())
 
     def _apply(self, deltas: list[Delta]) -> None:
@@ -164,9 +196,9 @@ class Session:
         sample.add(delta)
         if sample.finish_reason is None:
             return
-        if delta.finished is None:  # a stop string, which the core knows nothing of
-            self._unwanted.append(delta.id)
-        elif delta.finished.error is not None:
+        # Without `finished` it met a stop string, which the core knows nothing of.
+        self._dispatcher.remove(delta.id, abort=delta.finished is None)
+        if delta.finished is not None and delta.finished.error is not None:
             self._end(request, "error", delta.finished.error.to_exception())
             return
         request.sample_finished()
@@ -177,27 +209,27 @@ class Session:
             return
         for sample in request.samples:
             if self._running.pop(sample.submitted.id, None):
-                self._unwanted.append(sample.submitted.id)
+                self._dispatcher.remove(sample.submitted.id, abort=True)
         request.end(reason, error)
 
-    def _fail_running(self, cause: BaseException) -> None:
-        """An interrupted `poll` may have lost deltas, which would leave gaps or endless waits."""
+    def _recover(self, cause: BaseException) -> None:
+        """An interrupted `poll` may have lost messages, which would leave gaps or endless waits."""
+        if self._config is None:
+            return
         problem = f"{type(cause).__name__} interrupted the reading of the engine's output"
         for request, _ in list(self._running.values()):
             self._end(request, "error", RequestFailedError(problem))
-        self._send_aborts()
+        self._dispatcher.ask_again()
+        self.transport.tell(Hello(PROTOCOL_VERSION))  # for the latest `Status`
+        self._flush()
 
-    def _send_aborts(self) -> None:
-        if self._unwanted and not self.is_forked:
-            self.transport.send(Abort(self._unwanted.copy()))
-            self._unwanted.clear()
+    def _flush(self) -> None:
+        if self._config is None or self._death is not None or self.is_forked:
+            return
+        self._dispatcher.flush()
+        if self._calls.parts and not self.is_placing:  # a call follows the requests before it
+            self._calls.flush()
 
     def _die(self, reason: str, cause: Exception | None = None) -> None:
         self._death = self._death or (reason, cause)
         self.transport.hang_up()
-
-
-def result_of(reply: Reply) -> CallResult:
-    if reply.error is not None:
-        raise reply.error.to_exception()
-    return reply.result

@@ -1,28 +1,65 @@
-"""Ends this process as soon as the process that started it lets go or dies."""
+"""The core's line to its supervisor: it answers heartbeats, and ends the process when cut."""
 
 import contextlib
 import os
 import select
+import shutil
+import socket
 import threading
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from hotloop.protocol.supervision import LENGTH_BYTES, Activity, Beat, FromCore
 
 _PARENT_CHECK_SECONDS = 1.0
 
 
-def exit_with_parent(lifeline: int, socket_path: str) -> None:
-    """Watch from a thread, so that it works while the main thread loads or computes."""
-    os.set_inheritable(lifeline, False)  # a compiler that we start must not keep it open
-    watch = (lifeline, os.getppid(), socket_path)
-    threading.Thread(target=_watch, args=watch, name="lifeline", daemon=True).start()
+class Lifeline:
+    """Listens from a thread, so that it works while the main thread loads or computes.
 
+    The busy loop only sets `activity` and `turns`. The thread sleeps between heartbeats.
+    """
 
-def _watch(lifeline: int, parent: int, socket_path: str) -> None:
-    poll = select.poll()
-    poll.register(lifeline, select.POLLIN)
-    # A fork of the parent inherits its end of the lifeline, so end-of-file alone is not enough.
-    while not poll.poll(_PARENT_CHECK_SECONDS * 1000) and os.getppid() == parent:
-        pass
-    with contextlib.suppress(OSError):
-        os.unlink(socket_path)
-    with contextlib.suppress(OSError):
-        os.rmdir(os.path.dirname(socket_path))
-    os._exit(0)
+    def __init__(self, descriptor: int, socket_folder: str) -> None:
+        self.activity: Activity = "blocked"
+        self.turns = 0
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)  # a compiler that we start must not keep it open
+        self._heard = 0
+        self._lock = threading.RLock()
+        watch = (os.getppid(), socket_folder)
+        threading.Thread(target=self._listen, args=watch, name="lifeline", daemon=True).start()
+
+    def send(self, message: FromCore) -> None:
+        data = msgspec.msgpack.encode(message)
+        with self._lock, contextlib.suppress(OSError):  # cut, as the thread is about to find
+            self._socket.sendall(len(data).to_bytes(LENGTH_BYTES) + data)
+
+    @contextlib.contextmanager
+    def blocked(self) -> Iterator[None]:
+        """Warn the supervisor that heartbeats may go unanswered for a while."""
+        self.activity = "blocked"
+        self._beat()
+        yield
+        self.activity = "stepping"
+        self._beat()
+
+    def _beat(self) -> None:
+        with self._lock:
+            self.send(Beat(self._heard, self.activity, self.turns, time.process_time()))
+
+    def _listen(self, parent: int, socket_folder: str) -> None:
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        # A fork of the parent inherits its end of the lifeline, so end-of-file alone is not enough.
+        with contextlib.suppress(OSError):
+            while os.getppid() == parent:
+                if poll.poll(_PARENT_CHECK_SECONDS * 1000):
+                    if not (heartbeats := self._socket.recv(4096)):
+                        break
+                    self._heard += len(heartbeats)
+                    self._beat()
+        shutil.rmtree(socket_folder, ignore_errors=True)
+        os._exit(0)

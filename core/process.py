@@ -1,66 +1,95 @@
-"""The engine process and its busy loop. A client starts it as `python -m hotloop.core.process`."""
+"""The engine process and its busy loop. A supervisor runs `python -m hotloop.core.process`."""
 
 import argparse
 import gc
+import os
+import sys
+import traceback
 from typing import NoReturn
 
 import msgspec
 
-from hotloop.core.endpoint import Endpoint
 from hotloop.core.engine import EngineCore
-from hotloop.core.lifeline import exit_with_parent
+from hotloop.core.lifeline import Lifeline
+from hotloop.core.probation import Probation
 from hotloop.protocol.args import EngineArgs
-from hotloop.protocol.errors import EngineDeadError, ErrorInfo
-from hotloop.protocol.messages import PROTOCOL_VERSION, Failure, Progress, Ready
+from hotloop.protocol.endpoint import Endpoint
+from hotloop.protocol.errors import ErrorInfo
+from hotloop.protocol.messages import (
+    PROTOCOL_VERSION,
+    Call,
+    ClientMessage,
+    Failure,
+    Progress,
+    WorkerOperation,
+)
+from hotloop.protocol.supervision import Loaded
 
 
-def busy_loop(core: EngineCore, endpoint: Endpoint) -> NoReturn:
+def busy_loop(core: EngineCore, endpoint: Endpoint[ClientMessage], lifeline: Lifeline) -> NoReturn:
     """Read what has arrived, step, and send. With nothing to do, block on the socket."""
+    probation = Probation(core, lifeline.send)
     while True:
-        for client, request in endpoint.receive(wait=not core.has_work):
-            core.handle(client, request)
+        if not core.has_work and not probation.on_trial:
+            lifeline.activity = "idle"
+            endpoint.socket.poll()
+            lifeline.activity = "stepping"
+        for client, request, _ in endpoint.receive():
+            if isinstance(request, Call) and isinstance(request.operation, WorkerOperation):
+                with lifeline.blocked():
+                    core.handle(client, request)
+            else:
+                probation.handle(client, request)
         core.step()
         for client, message in core.take_messages():
             endpoint.send(client, message)
+            if probation.on_trial:
+                probation.observe(client, message)
+        for client in endpoint.take_gone():
+            probation.drop_client(client)
+        lifeline.turns += 1
 
 
-def start_core(args: str, endpoint: Endpoint) -> EngineCore:
-    def report(text: str) -> None:
-        endpoint.announce(Progress(text))
-        refuse(endpoint, EngineDeadError("the engine is not ready; wait for Ready"), wait=False)
-
+def start_core(args: EngineArgs, replica: int, lifeline: Lifeline) -> EngineCore:
     # Start-up makes millions of lasting objects. Collecting among them would slow it down, and
     # later stall a step.
     gc.disable()
-    core = EngineCore(msgspec.json.decode(args, type=EngineArgs), report)
+    with lifeline.blocked():
+        if args.data_parallel_size > 1:
+            from hotloop.core.executor.placement import device_of  # imports torch
+
+            args.device = device_of(replica, args)
+        core = EngineCore(args, lambda text: lifeline.send(Progress(text)))
     gc.freeze()
     gc.enable()
-    endpoint.announce(Ready(PROTOCOL_VERSION, core.config))
+    lifeline.send(Loaded(PROTOCOL_VERSION, core.config, str(sys.modules["torch"].__version__)))
     return core
-
-
-def refuse(endpoint: Endpoint, error: Exception, wait: bool) -> None:
-    """Complete handshakes, and answer anything else with `error`."""
-    for client, _ in endpoint.receive(wait):
-        endpoint.send(client, Failure(ErrorInfo.of(error)))
 
 
 def main() -> NoReturn:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--address", required=True, help="the ipc:// address to bind")
+    parser.add_argument("--address", required=True, help="ipc://, in a folder to remove at exit")
+    parser.add_argument("--listener", required=True, type=int, help="the fd that listens there")
     parser.add_argument("--lifeline", required=True, type=int, help="exit when this fd closes")
+    parser.add_argument("--replica", required=True, type=int, help="which replica this is")
     parser.add_argument("--args", required=True, help="EngineArgs as JSON")
     options = parser.parse_args()
 
-    exit_with_parent(options.lifeline, options.address.removeprefix("ipc://"))
-    endpoint = Endpoint(options.address)
+    lifeline = Lifeline(options.lifeline, os.path.dirname(options.address.removeprefix("ipc://")))
+    os.set_inheritable(options.listener, False)
+    core = None
     try:
-        busy_loop(start_core(options.args, endpoint), endpoint)
+        endpoint: Endpoint[ClientMessage] = Endpoint(
+            options.address, options.listener, ClientMessage
+        )
+        args = msgspec.json.decode(options.args, type=EngineArgs)
+        core = start_core(args, options.replica, lifeline)
+        busy_loop(core, endpoint, lifeline)
     except Exception as error:
-        # Stay until the lifeline closes: an exit now could overtake the message with the cause.
-        endpoint.announce(Failure(ErrorInfo.of(error)))
-        while True:
-            refuse(endpoint, error, wait=True)
+        if core is not None:  # a restart will hide it from the caller
+            traceback.print_exc()
+        lifeline.send(Failure(ErrorInfo.of(error)))
+    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "tempered_logprobs"
 SchedulingPolicy = Literal["fcfs", "priority"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 
+_SUPERVISED = ("data_parallel_size", "max_restarts", "hang_timeout")
+
 
 class ProfilerConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What `start_profile` records: a torch trace in a folder, or a range for Nsight."""
@@ -78,6 +80,15 @@ class EngineArgs:
     )
     batch_invariant: bool = _arg(False, "Make results independent of the batch.")
     tensor_parallel_size: Literal[1] = _arg(1, "The number of GPUs that share the model.")
+    data_parallel_size: Annotated[int, msgspec.Meta(ge=1, le=256)] = _arg(
+        1, "The number of replicas: one GPU each, or a share of the CPU's cores."
+    )
+    max_restarts: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = _arg(
+        20, "How often a replica is restarted. Ten minutes without a crash reset the count."
+    )
+    hang_timeout: Annotated[float, msgspec.Meta(ge=1, le=1e9)] = _arg(
+        30.0, "The seconds that a core may be frozen or stuck before it is restarted."
+    )
     profiler_config: ProfilerConfig | None = _arg(None, "What start_profile records.")
     disable_log_stats: bool = _arg(True, "Do not log a line of statistics every ten seconds.")
     multiprocess: bool = _arg(True, "Run the engine core in a process of its own.")
@@ -108,6 +119,9 @@ class EngineArgs:
             raise ConfigError("cudagraph_capture_sizes cannot be honoured with enforce_eager=True")
         if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):
             raise ConfigError("tokenizer and chat_template need skip_tokenizer_init=False")
+        for name in () if self.multiprocess else _SUPERVISED:
+            if (value := getattr(self, name)) != getattr(EngineArgs, name):
+                raise ConfigError(f"{name}={value} cannot be honoured with multiprocess=False")
 
 
 @functools.cache

@@ -85,6 +85,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     """Never more than the vocabulary, and never -1."""
     profiler: ProfilerConfig | None = None
     log_stats: bool = False
+    data_parallel_size: int = 1
+    """The number of replicas. The other fields describe each one."""
 
     @property
     def block_size(self) -> int:

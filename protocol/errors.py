@@ -51,6 +51,10 @@ class EngineDeadError(HotloopError, RuntimeError):
     """The engine has stopped, so no call can succeed any more."""
 
 
+class EngineUnhealthyError(EngineDeadError):
+    """A health check found a core frozen, stuck or restarting. Unlike death, this may pass."""
+
+
 class ErrorInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """An exception as data."""
 

@@ -10,7 +10,7 @@ from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.grammar import Grammar
 from hotloop.protocol.params import TokenParams
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -23,7 +23,7 @@ class Message(msgspec.Struct, tag=True, omit_defaults=True):
 
 
 class Hello(Message):
-    """A client's first message. The answer is any `Progress`, then `Ready` or `Failure`."""
+    """The first message on every connection. A core answers only to refuse it."""
 
     version: int
 
@@ -50,6 +50,14 @@ class NewRequest(msgspec.Struct, omit_defaults=True):
 
 class Submit(Message):
     requests: list[NewRequest]
+
+
+class Retry(Message):
+    """A request that may have killed a core. Such requests join the batch one at a time."""
+
+    request: NewRequest
+    ticket: int
+    """Random. Should the core die before this request's next token, its supervisor names this."""
 
 
 class Abort(Message):
@@ -88,7 +96,7 @@ class Call(Message):
     operation: Operation
 
 
-ClientMessage = Hello | Submit | Abort | Call
+ClientMessage = Hello | Submit | Retry | Abort | Call
 
 
 # Core to client
@@ -178,4 +186,8 @@ class Reply(Message):
     error: ErrorInfo | None = None
 
 
-CoreMessage = Progress | Ready | Failure | Outputs | Reply
+class Ping(Message):
+    """Means nothing. Failing to send it shows that a client has gone."""
+
+
+CoreMessage = Progress | Ready | Failure | Outputs | Reply | Ping

@@ -12,12 +12,13 @@ from hotloop.protocol.errors import EngineDeadError, ErrorInfo
 from hotloop.protocol.messages import (
     PROTOCOL_VERSION,
     ClientMessage,
-    CoreMessage,
     Failure,
     Hello,
     Progress,
     Ready,
+    Reply,
 )
+from hotloop.protocol.supervision import CheckHealth, ReplicaStatus, Status, ToClient, ToSupervisor
 
 if TYPE_CHECKING:
     from hotloop.core.engine import EngineCore
@@ -31,7 +32,7 @@ class InProcessTransport:
 
     def __init__(self, args: EngineArgs) -> None:
         self._inbox: queue.SimpleQueue[ClientMessage | None] = queue.SimpleQueue()
-        self._outbox: collections.deque[CoreMessage] = collections.deque()
+        self._outbox: collections.deque[ToClient] = collections.deque()
         self._bell, self._ringer = socket.socketpair()
         self._bell.setblocking(False)
         self._ringer.setblocking(False)
@@ -42,10 +43,20 @@ class InProcessTransport:
         )
         self._thread.start()
 
-    def send(self, message: ClientMessage) -> None:
+    def tell(self, message: ToSupervisor) -> None:
+        """A thread has no supervisor: it is never restarted, and is healthy while it runs."""
+        if isinstance(message, CheckHealth):
+            self._post([Reply(message.id)])
+        elif isinstance(message, Hello):
+            self._inbox.put(message)
+
+    def link(self, replica: int, generation: int | None) -> None:
+        """The queues need no connecting."""
+
+    def send(self, replica: int, message: ClientMessage) -> None:
         self._inbox.put(message)
 
-    def receive(self) -> list[CoreMessage]:
+    def receive(self) -> list[ToClient]:
         try:
             gone = not self._bell.recv(65536)
         except BlockingIOError:
@@ -77,7 +88,7 @@ class InProcessTransport:
 
             core = EngineCore(args, lambda text: self._post([Progress(text)]))
             try:
-                self._post([Ready(PROTOCOL_VERSION, core.config)])
+                self._post([Ready(PROTOCOL_VERSION, core.config), Status([ReplicaStatus("ready")])])
                 self._serve(core)
             finally:
                 core.shutdown()
@@ -95,7 +106,7 @@ class InProcessTransport:
             if addressed := core.take_messages():
                 self._post([message for _, message in addressed])
 
-    def _post(self, messages: list[CoreMessage]) -> None:
+    def _post(self, messages: list[ToClient]) -> None:
         self._outbox.extend(messages)
         with contextlib.suppress(OSError):  # full, so it is ringing already; or hung up
             self._ringer.send(b"\0", getattr(socket, "MSG_NOSIGNAL", 0))

@@ -102,8 +102,12 @@ def drain(engine):
     return outputs
 
 
-def core_of(engine):
-    return psutil.Process(engine._session.transport._core._process.pid)
+def supervisor_of(engine):
+    return engine._session.transport.owned
+
+
+def core_of(engine, replica=0):
+    return psutil.Process(supervisor_of(engine)._replicas[replica].core.process.pid)
 
 
 def wait_until(condition, seconds):

@@ -73,7 +73,7 @@ def test_import_is_quick_and_loads_nothing_heavy():
 def test_a_script_without_a_main_guard_runs_once_and_never_imports_torch(tiny_chat, tmp_path):
     body = (
         "llm.chat([{'role': 'user', 'content': 'hello'}], SamplingParams(stop='x', logprobs=1))\n"
-        "print('ran', 'torch' in sys.modules, llm._session.transport._core.address)"
+        "print('ran', 'torch' in sys.modules, llm._session.transport.address)"
     )
     (tmp_path / "main.py").write_text(script(tiny_chat, body, device="cpu"))
     (tmp_path / "pickletools.py").write_text("raise SystemExit('the core imported a user module')")
@@ -211,8 +211,8 @@ def test_eight_engines_run_at_once(tiny_llama):
     assert psutil.Process().children() == before
 
 
-def test_a_killed_core_wakes_a_blocked_call(tiny_llama):
-    with LLM(tiny_llama, **IDS_ONLY, **LONG_CONTEXT) as llm:
+def test_with_no_restarts_a_killed_core_wakes_a_blocked_call(tiny_llama):
+    with LLM(tiny_llama, max_restarts=0, **IDS_ONLY, **LONG_CONTEXT) as llm:
         threading.Timer(0.3, core_of(llm).kill).start()
         began = time.monotonic()
         with pytest.raises(EngineDeadError, match="signal 9"):
@@ -222,7 +222,7 @@ def test_a_killed_core_wakes_a_blocked_call(tiny_llama):
             llm.get_stats()
 
 
-def test_a_killed_core_wakes_every_stream_and_call(tiny_llama):
+def test_with_no_restarts_a_killed_core_wakes_every_stream_and_call(tiny_llama):
     async def wait_for_death(engine):
         core = core_of(engine)
         waiters = [collect(engine.generate([5], endless(), str(index))) for index in range(8)]
@@ -234,7 +234,7 @@ def test_a_killed_core_wakes_every_stream_and_call(tiny_llama):
         core.kill()
         return await asyncio.wait_for(streams, 3) + await asyncio.wait_for(call, 3)
 
-    with AsyncLLM(EngineArgs(tiny_llama, **IDS_ONLY, **LONG_CONTEXT)) as engine:
+    with AsyncLLM(EngineArgs(tiny_llama, max_restarts=0, **IDS_ONLY, **LONG_CONTEXT)) as engine:
         errors = run(wait_for_death(engine), uvloop.run)
         assert [type(error) for error in errors] == [EngineDeadError] * 9
         with pytest.raises(EngineDeadError):

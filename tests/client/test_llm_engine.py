@@ -17,7 +17,7 @@ from hotloop import (
 )
 from hotloop.protocol.codec import Decoder, Encoder
 from hotloop.protocol.messages import PROTOCOL_VERSION, CoreMessage, Failure, Hello
-from tests.client.support import CONTEXT, assert_idle, drain, greedy
+from tests.client.support import CONTEXT, assert_idle, drain, greedy, supervisor_of
 from tests.support.checkpoints import EOS, VOCAB
 
 FINAL = {"output_kind": RequestOutputKind.FINAL_ONLY}
@@ -54,10 +54,11 @@ def survives(engine):
 
 
 @contextlib.contextmanager
-def second_socket(engine):
+def second_socket(engine, target):
+    supervisor = supervisor_of(engine)
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger, socket.rcvtimeo = 0, 10_000
-        socket.connect(engine._session.transport._core.address)
+        socket.connect((supervisor._replicas[0] if target == "core" else supervisor).address)
         yield socket
 
 
@@ -194,19 +195,21 @@ def test_ctrl_c_between_the_frames_of_a_message_harms_nobody(
     assert outputs.keys() == {"bystander"}
 
 
-def test_a_client_of_another_protocol_version_is_refused(engine, survives):
-    with survives(), second_socket(engine) as socket:
+@pytest.mark.parametrize("target", ["core", "supervisor"])
+def test_a_client_of_another_protocol_version_is_refused(engine, survives, target):
+    with survives(), second_socket(engine, target) as socket:
         socket.send_multipart(Encoder().encode(Hello(PROTOCOL_VERSION + 1)))
         answer = Decoder(CoreMessage).decode(socket.recv_multipart())
     assert isinstance(answer, Failure)
     assert f"version {PROTOCOL_VERSION + 1}" in answer.error.message
 
 
-def test_garbage_on_the_socket_does_not_stop_the_engine(engine, survives):
+@pytest.mark.parametrize("target", ["core", "supervisor"])
+def test_garbage_on_the_socket_does_not_stop_the_engine(engine, survives, target):
     rng = random.Random(0)
     garbage = [[rng.randbytes(rng.randint(0, 64)) for _ in range(i % 3 + 1)] for i in range(200)]
     garbage += [Encoder().encode(each) for each in ({"type": "Submit", "requests": [1]}, {}, [])]
-    with survives(), second_socket(engine) as socket:
+    with survives(), second_socket(engine, target) as socket:
         for frames in garbage:
             socket.send_multipart(frames)
         answers = [Decoder(CoreMessage).decode(socket.recv_multipart()) for _ in garbage]

@@ -148,7 +148,9 @@ def test_cancelling_four_samples_two_hundred_times_leaves_every_table_empty(engi
 
     assert_idle(run(cancel_often(), uvloop.run), engine.config)
     session = engine._session
-    assert not (session._running or session._unwanted or session._calls)
+    (seat,) = session._dispatcher.seats
+    assert not (session._running or session._calls.parts)
+    assert not (seat.sent or seat.queued or seat.unwanted)
     assert not (engine._streaming._requests or engine._driver._events)
     assert joined(recite(engine)) == "red green blue"
 

@@ -1,0 +1,1 @@
+"""Engine processes: supervising them, routing among them, and resuming requests after a crash."""

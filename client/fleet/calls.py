@@ -1,0 +1,123 @@
+"""Control calls: each goes to every replica, again if a core dies on it, and is answered once."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from hotloop.client.fleet.dispatch import Seat
+from hotloop.client.transport.base import Transport
+from hotloop.protocol.errors import EngineUnhealthyError, ErrorInfo
+from hotloop.protocol.messages import (
+    Call,
+    CallResult,
+    EngineStats,
+    GetStats,
+    Operation,
+    Reply,
+    ResetPrefixCache,
+    StopProfile,
+)
+from hotloop.protocol.supervision import CheckHealth
+
+_MOST_ATTEMPTS = 3
+
+Replies = dict[int, Reply]
+"""By replica."""
+
+
+@dataclass(eq=False)
+class _Call:
+    operation: Operation
+    on_done: Callable[[Replies], object]
+    waits: bool
+    """Whether to wait for a replica that is restarting, or leave it out."""
+    unanswered: int
+    replies: Replies = field(default_factory=dict)
+
+
+@dataclass
+class _Part:
+    """A call's errand to one replica."""
+
+    call: _Call
+    replica: int
+    generation: int | None = None
+    """Of the core that has it."""
+    attempts: int = 0
+
+
+class Calls:
+    def __init__(self, transport: Transport, seats: list[Seat]) -> None:
+        self._transport, self._seats = transport, seats
+        self._ids = itertools.count()
+        self.parts: dict[int, _Part] = {}
+        self._checks: dict[int, Callable[[Replies], object]] = {}
+
+    def add(self, operation: Operation, on_done: Callable[[Replies], object], waits: bool) -> None:
+        call = _Call(operation, on_done, waits, len(self._seats))
+        self.parts.update({next(self._ids): _Part(call, each) for each in range(len(self._seats))})
+
+    def check_health(self, timeout: float, on_done: Callable[[Replies], object]) -> None:
+        """The supervisor answers this one, since a core reads its socket only between steps."""
+        self._checks[check_id := next(self._ids)] = on_done
+        self._transport.tell(CheckHealth(check_id, timeout))
+
+    def answer(self, reply: Reply) -> None:
+        if on_done := self._checks.pop(reply.id, None):
+            on_done({0: reply})
+        elif reply.id in self.parts:
+            self._finish(reply.id, reply)
+
+    def flush(self) -> None:
+        for part_id, part in list(self.parts.items()):
+            seat = self._seats[part.replica]
+            if part.generation == seat.status.generation:
+                continue
+            # A profile died with its core, and a call may be what keeps killing it.
+            most = 1 if isinstance(part.call.operation, StopProfile) else _MOST_ATTEMPTS
+            if part.attempts >= most:
+                name = type(part.call.operation).__name__
+                error = RuntimeError(f"{name} was cut short: {seat.status.crash}")
+                self._finish(part_id, Reply(part_id, error=ErrorInfo.of(error)))
+            elif seat.linked:
+                part.generation, part.attempts = seat.status.generation, part.attempts + 1
+                self._transport.send(part.replica, Call(part_id, part.call.operation))
+            elif seat.status.state == "lost" or not part.call.waits:
+                self._finish(part_id, None)
+
+    def _finish(self, part_id: int, reply: Reply | None) -> None:
+        part = self.parts.pop(part_id)
+        if reply is not None:
+            part.call.replies[part.replica] = reply
+        part.call.unanswered -= 1
+        if not part.call.unanswered:
+            part.call.on_done(part.call.replies)
+
+
+def results_of(replies: Replies) -> dict[int, CallResult]:
+    """Each replica's result, in order. Raises the first error instead, if there is one."""
+    for reply in replies.values():
+        if reply.error is not None:
+            raise reply.error.to_exception()
+    return {replica: replies[replica].result for replica in sorted(replies)}
+
+
+def merge(operation: Operation, results: dict[int, Any]) -> Any:
+    """One result for the whole engine."""
+    first, *others = values = list(results.values())
+    if not others:
+        return first
+    match operation:
+        case GetStats():
+            return EngineStats(*map(sum, zip(*map(msgspec.structs.astuple, values), strict=True)))
+        case ResetPrefixCache():
+            return all(values)
+        case _:
+            return None if first is None else values
+
+
+def unanswered(timeout: float) -> EngineUnhealthyError:
+    return EngineUnhealthyError(f"the engine has not answered for {timeout:g} s")

@@ -1,0 +1,120 @@
+"""One engine core's process: how it is started, what it says, and how it ends."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.codec import Decoder
+from hotloop.protocol.supervision import LENGTH_BYTES, FromCore
+
+_STDERR = 2
+_IMPORT_ROOT = str(Path(__file__).parents[3])  # not resolved: hotloop/client may be a symlink
+
+
+class Launcher:
+    """Starts a replica's cores, each in the surroundings that this process had for the first."""
+
+    def __init__(self, replica: int, replicas: int, address: str, listener: socket.socket) -> None:
+        self._listener = listener
+        self._command = [sys.executable, "-P", "-m", "hotloop.core.process", "--address", address]
+        self._command += ["--listener", str(listener.fileno()), "--replica", str(replica)]
+        self._folder = os.getcwd()
+        self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())}
+        if replicas > 1:  # more busy threads than cores slow all of them down many times over
+            self._environment.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // replicas)))
+
+    def start(self, args: EngineArgs) -> "CoreProcess":
+        # The core has no use for the template, which can outgrow the limit on one argument.
+        encoded = msgspec.json.encode(dataclasses.replace(args, chat_template=None)).decode()
+        ours, theirs = socket.socketpair()
+        try:
+            with theirs:
+                process = subprocess.Popen(
+                    [*self._command, "--lifeline", str(theirs.fileno()), "--args", encoded],
+                    cwd=self._folder if os.path.isdir(self._folder) else None,
+                    env=self._environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=_STDERR,
+                    pass_fds=[theirs.fileno(), self._listener.fileno()],
+                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                )
+        except BaseException:
+            ours.close()
+            raise
+        return CoreProcess(process, ours)
+
+
+class CoreProcess:
+    """Each side holds one end of a socket pair, the lifeline, and sees EOF when the other goes."""
+
+    def __init__(self, process: subprocess.Popen[bytes], lifeline: socket.socket) -> None:
+        self.process = process
+        self.lifeline = lifeline
+        self.lifeline.setblocking(False)
+        self.is_cut = False
+        self.heartbeats = 0
+        self._unread = b""
+        self._decoder: Decoder[FromCore] = Decoder(FromCore)
+
+    def send_heartbeat(self) -> None:
+        with contextlib.suppress(OSError):  # full or cut, either of which shows in other ways
+            self.heartbeats += self.lifeline.send(b"\0", getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def receive(self) -> list[FromCore]:
+        try:
+            while data := self.lifeline.recv(65536):
+                self._unread += data
+            self.is_cut = True
+        except OSError as error:
+            self.is_cut = not isinstance(error, BlockingIOError)
+        messages = []
+        while len(self._unread) >= (
+            end := LENGTH_BYTES + int.from_bytes(self._unread[:LENGTH_BYTES])
+        ):
+            frame, self._unread = self._unread[LENGTH_BYTES:end], self._unread[end:]
+            messages.append(self._decoder.decode([frame]))
+        return messages
+
+    def has_exited(self) -> bool:
+        return self.process.poll() is not None
+
+    def describe_exit(self) -> str:
+        try:
+            code = self.process.wait(timeout=1)
+        except subprocess.TimeoutExpired:
+            return "the engine process closed its connection"
+        if code >= 0:
+            return f"the engine process exited with status {code}; its output is on stderr"
+        hint = ", which often means that memory ran out" if code == -signal.SIGKILL else ""
+        return f"the engine process was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+    def kill(self) -> None:
+        """A core keeps nothing that a gentler end would save, and may be too stuck for one."""
+        self.process.kill()
+        self.lifeline.close()
+
+
+def _cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def _import_path() -> list[str]:
+    """This process's import path, so that the core finds the same hotloop and the same libraries.
+
+    The script's folder and the working directory are left out unless hotloop is there: a user's
+    `profile.py` would otherwise be run when torch imports the standard module of that name.
+    """
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    own = {os.path.realpath(os.curdir), os.path.dirname(os.path.realpath(script)) if script else ""}
+    entries = [os.path.abspath(entry) for entry in sys.path]
+    kept = [e for e in entries if e == _IMPORT_ROOT or os.path.realpath(e) not in own]
+    return kept if _IMPORT_ROOT in kept else [_IMPORT_ROOT, *kept]

@@ -1,0 +1,143 @@
+"""One replica: an address, and the succession of core processes that serve it."""
+
+import contextlib
+import sys
+import time
+
+from msgspec.structs import replace
+
+from hotloop.client.fleet.baseline import Baseline
+from hotloop.client.fleet.core_process import CoreProcess, Launcher
+from hotloop.client.fleet.vitals import Vitals
+from hotloop.client.transport.address import listen
+from hotloop.protocol.errors import ConfigError, EngineDeadError, ProtocolError
+from hotloop.protocol.messages import Failure, Progress
+from hotloop.protocol.supervision import Beat, Loaded, OnTrial, ReplicaStatus
+
+_FORGIVEN_SECONDS = 600
+
+
+class Replica:
+    """The listening socket stays open here, so every core of the replica has the same address."""
+
+    def __init__(self, index: int, folder: str, baseline: Baseline) -> None:
+        self.index = index
+        self.status = ReplicaStatus("starting")
+        self.error: Exception | None = None
+        """Why the replica is lost."""
+        self.context = 0
+        self.vitals = Vitals()
+        self.core: CoreProcess | None = None
+        self._dying: CoreProcess | None = None
+        self._baseline, self._args = baseline, baseline.args
+        self._restarts = 0
+        self._ready_since = 0.0
+        self._on_trial: int | None = None
+        self._listener, self.address = listen(f"ipc://{folder}/{index}")
+        count = self._args.data_parallel_size
+        self._launcher = Launcher(index, count, self.address, self._listener)
+        self._label = f"Replica {index}: " if count > 1 else ""
+
+    def update(self) -> None:
+        """Act on whatever the core has said or suffered. With no core, start one."""
+        try:
+            if self._dying is not None and self._dying.has_exited():
+                self._dying = None
+            if self.core is not None:
+                self._watch(self.core)
+            elif self.status.state == "starting" and self._dying is None:  # its memory is free
+                self._baseline.check_files()
+                self.vitals, self._on_trial = Vitals(), None
+                self.core = self._launcher.start(self._baseline.args_for_core())
+        except (ConfigError, ProtocolError, OSError) as error:
+            self._lose(error, f"the engine cannot be restored: {error}")
+
+    def tick(self, seconds: float) -> None:
+        if self.core is not None:
+            self.vitals.tick(seconds, self.core.heartbeats)
+            self.core.send_heartbeat()
+
+    def probe(self) -> int:
+        """Send a heartbeat, and return its number for `has_answered`."""
+        if self.core is None:
+            return 0
+        self.core.send_heartbeat()
+        return self.core.heartbeats
+
+    def has_answered(self, heartbeat: int) -> bool:
+        """A core that gave warning of being blocked is excused."""
+        return self.vitals.beat.heard >= heartbeat or self.vitals.beat.activity == "blocked"
+
+    def problem(self, timeout: float) -> str | None:
+        if self.status.state == "ready":
+            problem = self.vitals.problem(timeout)
+            return problem and self._label + problem
+        restarting = "restarting, because " if self.status.state == "starting" else ""
+        return self._label + restarting + self.status.crash
+
+    def restart(self, crash: str = "") -> None:
+        """Kill the core. `update` starts the next."""
+        assert self.core is not None
+        self.core.kill()
+        self._dying, self.core = self.core, None
+        self.status = ReplicaStatus("starting", self.status.generation + 1, crash, self._on_trial)
+
+    def stop(self) -> None:
+        if self.core is not None:
+            self.restart()
+        self.status = replace(self.status, state="lost")
+
+    def close(self) -> None:
+        self.stop()
+        self._listener.close()
+        if self._dying is not None:
+            self._dying.process.wait()
+
+    def _watch(self, core: CoreProcess) -> None:
+        exited = core.has_exited()  # first, so that its last words are read
+        for message in core.receive():
+            match message:
+                case Beat():
+                    self.vitals.hear(message)
+                case OnTrial(ticket):
+                    self._on_trial = ticket
+                case Progress(text):
+                    self._say(text)
+                case Loaded(config=config):
+                    self._baseline.check(message)
+                    self.vitals.expect(config)
+                    self.context, self._ready_since = config.max_model_len, time.monotonic()
+                    self.status = replace(self.status, state="ready")
+                case Failure(error):
+                    crash = f"the engine failed: {error.kind}: {error.message}"
+                    return self._crashed(crash, error.to_exception())
+        if exited or core.is_cut:
+            self._crashed(core.describe_exit())
+        elif problem := self.vitals.problem(self._args.hang_timeout, self.status.state != "ready"):
+            self._crashed(problem)
+
+    def _crashed(self, crash: str, cause: Exception | None = None) -> None:
+        if self.status.state != "ready":
+            if isinstance(cause, ConfigError):  # another attempt would meet the same
+                raise cause
+        elif time.monotonic() - self._ready_since > _FORGIVEN_SECONDS:
+            self._restarts = 0
+        limit = self._args.max_restarts
+        if self._restarts < limit and self._baseline.is_final:
+            self._restarts += 1
+            self._say(f"Restart {self._restarts} of at most {limit}: {crash}")
+            self.restart(crash)
+        else:
+            self._lose(cause or EngineDeadError(crash), f"{crash} (max_restarts={limit} is spent)")
+
+    def _lose(self, cause: Exception, reason: str) -> None:
+        self.error = cause
+        if self._baseline.is_final:
+            self._say(f"Giving up: {reason}")
+            self.error = EngineDeadError(reason)
+        self.stop()
+        self.status = replace(self.status, crash=reason)
+
+    def _say(self, text: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # supervision outlasts a closed stderr
+            print(self._label + text, file=sys.stderr, flush=True)

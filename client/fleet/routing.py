@@ -1,0 +1,86 @@
+"""Chooses a replica for each prompt, by load and by which one has the prompt's prefix cached."""
+
+import zlib
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.errors import ProtocolError
+from hotloop.protocol.messages import NewRequest
+from hotloop.protocol.supervision import Place
+
+_TOKENS_PER_SAMPLE = 64
+"""A cached prefix of this length is worth the company of one more unfinished sample."""
+_MOST_SAMPLES = 2**31
+
+
+def prefix_keys(request: NewRequest, config: EngineConfig) -> list[int]:
+    """Checksums suffice: a collision can misplace a request, but cannot change its result."""
+    if not config.enable_prefix_caching:
+        return []
+    tokens, size = request.prompt[:-1].tobytes(), _stride(config) * request.prompt.itemsize
+    key = zlib.crc32(repr(request.cache_salt).encode())
+    ends = range(size, len(tokens) + 1, size)
+    return [key := zlib.crc32(tokens[end - size : end], key) for end in ends]
+
+
+class Router:
+    """One serves all of an engine's clients, so each profits from what the others have sent."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._stride = _stride(config)
+        self._capacity = config.num_blocks * config.block_size // self._stride
+        self._held: dict[bytes, list[int]] = {}
+        self._prefixes: list[OrderedDict[int, None]] = [
+            OrderedDict() for _ in range(config.data_parallel_size)
+        ]
+        """What each replica was sent, evicted as its own cache would evict it."""
+        self._turn = 0
+
+    def place(self, client: bytes, order: Place, candidates: Sequence[int]) -> list[int]:
+        counts = [*order.held, *(wanted.samples for wanted in order.wanted)]
+        if (
+            len(order.held) != len(self._prefixes)
+            or not 0 <= min(counts) <= max(counts) < _MOST_SAMPLES
+        ):
+            raise ProtocolError("Place needs a count for each replica and for each prompt")
+        held = self._held[client] = order.held
+        loads = [sum(column) for column in zip(*self._held.values(), strict=True)]
+        chosen = []
+        for wanted in order.wanted:
+            costs = {
+                each: loads[each] * _TOKENS_PER_SAMPLE - self._cached_tokens(each, wanted.keys)
+                for each in candidates
+            }
+            # Equals take turns, so that a trickle of prompts uses every replica's cache.
+            replica = min(costs, key=lambda each: (costs[each], (each - self._turn) % len(loads)))
+            self._turn = replica + 1
+            loads[replica] += wanted.samples
+            held[replica] += wanted.samples
+            self._remember(replica, wanted.keys)
+            chosen.append(replica)
+        return chosen
+
+    def forget_client(self, client: bytes) -> None:
+        self._held.pop(client, None)
+
+    def forget_replica(self, replica: int) -> None:
+        self._prefixes[replica].clear()
+        for held in self._held.values():
+            held[replica] = 0
+
+    def _cached_tokens(self, replica: int, keys: list[int]) -> int:
+        known = self._prefixes[replica]
+        return self._stride * next((i for i, key in enumerate(keys) if key not in known), len(keys))
+
+    def _remember(self, replica: int, keys: list[int]) -> None:
+        known = self._prefixes[replica]
+        for key in reversed(keys):
+            known[key] = None
+            known.move_to_end(key)
+        while len(known) > self._capacity:
+            known.popitem(last=False)
+
+
+def _stride(config: EngineConfig) -> int:
+    return max(config.block_size, 16)

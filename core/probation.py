@@ -1,0 +1,72 @@
+"""Lets suspect requests into a core one at a time, so that a crash points at one of them."""
+
+from collections import deque
+from collections.abc import Callable
+
+from hotloop.core.engine import EngineCore
+from hotloop.protocol.messages import (
+    Abort,
+    ClientMessage,
+    CoreMessage,
+    NewRequest,
+    Outputs,
+    Retry,
+    Submit,
+)
+from hotloop.protocol.supervision import OnTrial
+
+
+class Probation:
+    """A suspect is on trial from when the core gets it until its next token.
+
+    Other requests keep their places in line, or each suspect would wait behind all of them.
+    """
+
+    def __init__(self, core: EngineCore, announce: Callable[[OnTrial], None]) -> None:
+        self._core = core
+        self._announce = announce
+        self.on_trial: tuple[bytes, int] | None = None
+        self._line: deque[tuple[bytes, NewRequest, int | None]] = deque()
+
+    def handle(self, client: bytes, message: ClientMessage) -> None:
+        match message:
+            case Retry(request, ticket):
+                self._line.append((client, request, ticket))
+                self._advance()
+            case Submit(requests) if self._line:
+                self._line.extend((client, request, None) for request in requests)
+            case Abort(ids) if self.on_trial:
+                self._core.handle(client, message)
+                unwanted = set(ids)
+                self._drop(lambda owner, request_id: owner == client and request_id in unwanted)
+            case _:
+                self._core.handle(client, message)
+
+    def drop_client(self, client: bytes) -> None:
+        self._core.drop_client(client)
+        self._drop(lambda owner, _: owner == client)
+
+    def observe(self, client: bytes, message: CoreMessage) -> None:
+        """End the trial if this message has news of its request."""
+        if isinstance(message, Outputs) and any(
+            (client, delta.id) == self.on_trial for delta in message.deltas
+        ):
+            self._acquit()
+
+    def _drop(self, is_unwanted: Callable[[bytes, int], bool]) -> None:
+        self._line = deque(each for each in self._line if not is_unwanted(each[0], each[1].id))
+        if self.on_trial and is_unwanted(*self.on_trial):
+            self._acquit()
+
+    def _acquit(self) -> None:
+        self.on_trial = None
+        self._announce(OnTrial(None))
+        self._advance()
+
+    def _advance(self) -> None:
+        while self._line and not (self.on_trial and self._line[0][2] is not None):
+            client, request, ticket = self._line.popleft()
+            if ticket is not None:
+                self.on_trial = (client, request.id)
+                self._announce(OnTrial(ticket))
+            self._core.handle(client, Submit([request]))

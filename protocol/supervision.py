@@ -1,0 +1,119 @@
+"""The messages that a supervisor exchanges with its clients, and with the cores that it started."""
+
+from typing import Literal
+
+import msgspec
+
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.messages import CoreMessage, Failure, Hello, Message, Progress
+
+# Client to supervisor
+
+
+class Wanted(msgspec.Struct, array_like=True):
+    """The samples of one prompt, which go to one replica so that they prefill once."""
+
+    samples: int
+    keys: list[int]
+    """A checksum of each of the prompt's prefixes that ends a stride."""
+
+
+class Place(Message):
+    """Report this client's load, and ask where new work should go. `Placed` answers the latter."""
+
+    id: int
+    held: list[int]
+    """The client's unfinished samples on each replica."""
+    wanted: list[Wanted]
+
+
+class CheckHealth(Message):
+    """Answered by a `Reply`, once every core has answered a heartbeat or one is found wanting."""
+
+    id: int
+    timeout: float
+    """The seconds after which a step counts as stuck."""
+
+
+class Relayed(Message):
+    """The frames after this one go to or come from a core that the client cannot reach itself."""
+
+    replica: int
+    generation: int
+
+
+ToSupervisor = Hello | Place | CheckHealth | Relayed
+
+
+# Supervisor to client
+
+
+class Welcome(Message):
+    """The answer to `Hello`. `Ready` and `Status` follow once the cores have started."""
+
+    args: EngineArgs
+    """With absolute paths, and the chat template as text."""
+    tokenizer_files: dict[str, bytes]
+    """Empty if the tokenizer is to be loaded by its name."""
+    addresses: list[str]
+    """Each replica's own socket."""
+    number: int
+    """How many clients came before this one."""
+
+
+class ReplicaStatus(msgspec.Struct, frozen=True):
+    state: Literal["starting", "ready", "lost"]
+    generation: int = 0
+    """Counts the replica's processes. What was sent to an earlier one died with it."""
+    crash: str = ""
+    """How the last process ended."""
+    blamed: int | None = None
+    """The ticket of the `Retry` that was on trial at that moment."""
+
+
+class Status(Message):
+    """Sent to every client whenever a replica changes state."""
+
+    replicas: list[ReplicaStatus]
+
+
+class Placed(Message):
+    id: int
+    replicas: list[int]
+
+
+ToClient = CoreMessage | Welcome | Status | Placed
+
+
+# Core to supervisor. These go over the lifeline, where a message survives its sender's crash.
+
+Activity = Literal["idle", "stepping", "blocked"]
+"""blocked: in start-up or a worker's call, either of which may keep other threads from running."""
+
+
+class Loaded(Message):
+    version: int
+    config: EngineConfig
+    torch_version: str
+
+
+class Beat(Message):
+    """A core's answer to a heartbeat. It also sends one when it blocks, and afterwards."""
+
+    heard: int
+    """Heartbeats received so far."""
+    activity: Activity
+    turns: int
+    """Of the busy loop."""
+    cpu_seconds: float
+
+
+class OnTrial(Message):
+    ticket: int | None
+
+
+FromCore = Progress | Loaded | Failure | Beat | OnTrial
+
+LENGTH_BYTES = 4
+"""Each message on a lifeline is preceded by its length."""
