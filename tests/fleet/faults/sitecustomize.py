@@ -1,0 +1,37 @@
+"""Plants faults in every core that has this folder on its path. A request's salt sets one off."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def once(marker):
+    first = not Path(marker).exists()
+    Path(marker).touch()
+    return first
+
+
+def suffer(request):
+    match (request.cache_salt or "").split(" ", 1):
+        case ["kill", tokens] if len(request.tokens) - request.prompt_len >= int(tokens):
+            os.kill(os.getpid(), signal.SIGKILL)
+        case ["raise", marker] if once(marker):
+            raise RuntimeError("a planted fault")
+        case ["sleep", marker] if once(marker):
+            time.sleep(3600)
+        case ["compute", marker] if once(marker):
+            while Path(marker).exists():
+                sum(range(10_000))
+
+
+if "hotloop.core.process" in sys.orig_argv:
+    from hotloop.core.engine import EngineCore
+
+    def step(core, step=EngineCore.step):
+        step(core)
+        for run in core.scheduler.running:
+            suffer(run.request)
+
+    EngineCore.step = step

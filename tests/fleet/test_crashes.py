@@ -1,0 +1,199 @@
+"""Cores that die, hang or are merely busy, under live requests."""
+
+import asyncio
+import os
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+import uvloop
+
+from hotloop import (
+    LLM,
+    AsyncLLM,
+    EngineArgs,
+    EngineDeadError,
+    RequestFailedError,
+    RequestOutputKind,
+    SamplingParams,
+)
+from hotloop.protocol.errors import EngineUnhealthyError
+from tests.client.support import (
+    LONG_CONTEXT,
+    assert_idle,
+    collect,
+    core_of,
+    endless,
+    greedy,
+    run,
+    supervisor_of,
+    wait_until,
+)
+from tests.fleet.support import IDS_ONLY, generations, planted_faults, salted, tokens, until
+
+KINDS = [
+    {"presence_penalty": 0.8, "frequency_penalty": 0.02},
+    {"repetition_penalty": 1.3, "top_k": 40, "logprobs": 2, "prompt_logprobs": 1},
+    {"n": 2, "top_p": 0.9, "bad_words": ["red"]},
+    {"ignore_eos": False, "min_tokens": 380, "logit_bias": {2: 100.0}},
+    {"stop": ["a", "e", "o", "zz"], "min_tokens": 370},
+]
+
+
+async def stream_all(engine, received):
+    """32 seeded streams, each as what its deltas add up to."""
+
+    async def stream(index):
+        options = {"max_tokens": 400, "ignore_eos": True} | KINDS[index % len(KINDS)]
+        params = SamplingParams(seed=index, output_kind=RequestOutputKind.DELTA, **options)
+        samples = [{"text": "", "ids": [], "logprobs": []} for _ in range(params.n)]
+        prompt_logprobs = 0
+        async for output in engine.generate(f"hello {index}", params, str(index)):
+            prompt_logprobs += len(output.prompt_logprobs or ())
+            for delta in output.outputs:
+                sample = samples[delta.index]
+                sample["text"] += delta.text
+                sample["ids"] += delta.token_ids
+                sample["logprobs"] += [
+                    pytest.approx(each[token].logprob, abs=1e-3)
+                    if received is None
+                    else each[token].logprob
+                    for token, each in zip(delta.token_ids, delta.logprobs or (), strict=False)
+                ]
+                sample["end"] = (delta.finish_reason, delta.stop_reason)
+            if received is not None:
+                received[index] = None if output.finished else len(samples[0]["ids"])
+        return samples, prompt_logprobs
+
+    return await asyncio.gather(*map(stream, range(32)))
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_ten_kills_under_32_seeded_streams_change_no_output(tiny_chat, replicas):
+    async def disturbed(engine):
+        received = [0] * 32
+        streams = asyncio.ensure_future(stream_all(engine, received))
+        seats = engine._session._dispatcher.seats
+        for kill in range(10):
+            seat = seats[replica := kill % replicas]
+            await until(lambda seat=seat: seat.sent)
+            sample = next(iter(seat.sent.values()))[1]
+            target = len(sample.token_ids) + 1 + kill % 4
+            await until(lambda sample=sample, target=target: len(sample.token_ids) >= target)
+            assert None not in received, "every stream is live at every kill"
+            core_of(engine, replica).kill()
+            await until(lambda kill=kill: sum(generations(engine)) > kill)
+        return await streams
+
+    with AsyncLLM(EngineArgs(tiny_chat, device="cpu", data_parallel_size=replicas)) as engine:
+        expected = run(stream_all(engine, None))
+        assert {samples[0]["end"][0] for samples, _ in expected} == {"stop", "length"}
+        assert uvloop.run(disturbed(engine)) == expected
+        stats = run(engine.get_stats())
+        assert (stats.num_running, stats.num_free_blocks) == (0, stats.num_blocks)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_llama):
+    with planted_faults():
+        engine = LLM(tiny_llama, hang_timeout=3, **IDS_ONLY)
+    with engine:
+        yield engine
+
+
+@pytest.mark.parametrize("fault", ["raise", "sleep"])
+def test_a_step_that_raises_or_never_ends_is_invisible(llm, tmp_path, capsys, fault):
+    expected = tokens(llm.generate([[5, 6, 7], [8]], greedy(30)))
+    prompts = [salted(f"{fault} {tmp_path}/marker"), [8]]
+    assert tokens(llm.generate(prompts, greedy(30))) == expected
+    assert (
+        "a planted fault" if fault == "raise" else "stuck in one step"
+    ) in capsys.readouterr().err
+
+
+def test_a_frozen_core_fails_health_and_is_restarted_while_the_caller_is_elsewhere(llm):
+    (before,), core = generations(llm), core_of(llm)
+    core.suspend()
+    with pytest.raises(EngineUnhealthyError, match="not answered"):
+        llm.check_health(timeout=0.5)
+    replica = supervisor_of(llm)._replicas[0]
+    wait_until(
+        lambda: (replica.status.generation, replica.status.state) == (before + 1, "ready"), 90
+    )
+    assert not core.is_running()
+    assert_idle(llm.get_stats(), llm.config)  # sent to the dead core first, and then again
+    llm.check_health()
+
+
+def test_a_long_step_is_neither_a_hang_nor_unhealthy(llm, tmp_path):
+    before, marker = generations(llm), tmp_path / "marker"
+    llm.llm_engine.add_request("long", salted(f"compute {marker}"), greedy(4))
+    wait_until(marker.exists, 30)
+    for _ in range(10):
+        llm.check_health(timeout=2)  # all are answered within that one step
+        time.sleep(0.5)
+    marker.unlink()
+    assert llm.get_stats().generated_tokens and generations(llm) == before
+    llm.llm_engine.abort_request("long")
+
+
+def test_a_request_that_keeps_killing_the_core_fails_alone(llm):
+    innocent = [[8, index] for index in range(6)]
+    expected = tokens(llm.generate(innocent, greedy(60)))
+    prompts = [*innocent[:3], salted("kill 0"), *innocent[3:]]
+    outputs = llm.generate(prompts, greedy(60), on_error="return")
+    error = outputs.pop(3).error
+    assert isinstance(error, RequestFailedError) and "signal 9" in str(error)
+    assert tokens(outputs) == expected
+    assert_idle(llm.get_stats(), llm.config)
+
+
+def test_once_restarts_are_spent_every_waiter_gets_the_cause(tiny_llama):
+    async def kill_twice(engine):
+        waiters = [collect(engine.generate([5], endless(), str(index))) for index in range(4)]
+        streams = asyncio.gather(*waiters, return_exceptions=True)
+        await engine.start_profile()
+        core_of(engine).suspend()
+        stop = asyncio.ensure_future(engine.stop_profile())
+        await asyncio.sleep(0)
+        core_of(engine).kill()
+        with pytest.raises(RuntimeError, match=r"StopProfile was cut short: .* signal 9"):
+            await stop
+        with pytest.raises(EngineUnhealthyError, match="restarting"):
+            await engine.check_health()
+        call = asyncio.gather(engine.get_stats(), return_exceptions=True)
+        await until(lambda: supervisor_of(engine)._replicas[0].core)
+        core_of(engine).kill()  # while it loads
+        return await streams + await call
+
+    with AsyncLLM(EngineArgs(tiny_llama, max_restarts=1, **IDS_ONLY, **LONG_CONTEXT)) as engine:
+        errors = run(kill_twice(engine))
+    assert [type(error) for error in errors] == [EngineDeadError] * 5
+    assert "max_restarts=1" in str(errors[0])
+
+
+def rewrite_weights(folder):
+    """One weight changes, while the file keeps its size and modification time."""
+    path = folder / "model.safetensors"
+    before, content = path.stat(), path.read_bytes()
+    path.write_bytes(content[:-4] + bytes(4))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def rewrite_config(folder):
+    path = folder / "config.json"
+    path.write_text(path.read_text().replace("5000.0", "6000.0"))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"), [(rewrite_weights, "model.safetensors"), (rewrite_config, "rope")]
+)
+def test_a_checkpoint_that_changed_is_never_served(tiny_llama, tmp_path, change, named):
+    folder = Path(shutil.copytree(tiny_llama, tmp_path / "model"))
+    with LLM(folder, **IDS_ONLY) as llm:
+        change(folder)
+        core_of(llm).kill()
+        with pytest.raises(EngineDeadError, match=f"cannot be restored: .*{named}"):
+            llm.generate([5])
