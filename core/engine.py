@@ -26,7 +26,7 @@ class EngineCore:
             self.executor.shutdown()
             raise
         self.scheduler = Scheduler(self.config)
-        self.grammars = Grammars(args, self.config)
+        self.grammars = Grammars(args, self.scheduler)
         self._has_tokenizer = not args.skip_tokenizer_init
         self.depth = 2 if self.config.async_scheduling else 1
         self.in_flight: deque[tuple[Batch, StepFuture]] = deque()
@@ -118,19 +118,14 @@ class EngineCore:
         except InvalidRequestError as error:
             self._refuse(client, request.id, error)
         else:
-            added = self.scheduler.add(client, request)
-            if self.grammars.prepare(added):
-                self.scheduler.waiting.push(added)
+            self.grammars.queue(self.scheduler.add(client, request))
 
     def _queue_compiled(self) -> None:
         scheduler = self.scheduler
         busy = self.in_flight or scheduler.running or scheduler.waiting
-        for request, error in self.grammars.compiled(idle=not busy):
-            if error is None:
-                scheduler.waiting.push(request)
-            else:
-                scheduler.remove(request)
-                self._refuse(request.client, request.id, error)
+        for request, error in self.grammars.collect(idle=not busy):
+            scheduler.remove(request)
+            self._refuse(request.client, request.id, error)
 
     def _drop(self, request: Request) -> None:
         self.scheduler.remove(request)

@@ -38,9 +38,17 @@ class Scheduler:
         """Forget a request that has finished or was aborted."""
         del self.requests[request.client, request.id]
         if request.run:
-            self._end(request.run)
+            self.end(request.run)
         else:
             self.waiting.remove(request)
+
+    def end(self, run: Run) -> None:
+        """Take back a run's row and blocks. Its tokens in flight will be dropped."""
+        run.ended = True
+        run.request.run = None
+        self.running.remove(run)
+        self.free_rows.append(run.row)
+        self.kv.release(run)
 
     def plan(self) -> Batch | None:
         """The next step's batch, or None if nothing can run until a step in flight settles."""
@@ -122,13 +130,6 @@ class Scheduler:
     def _preempt_last(self) -> None:
         """Send the lowest-ranked run back to wait. Its tokens in flight will be drawn again."""
         run = self.running[-1]
-        self._end(run)
+        self.end(run)
         self.waiting.push(run.request)
         self.totals.preemptions += 1
-
-    def _end(self, run: Run) -> None:
-        run.ended = True
-        run.request.run = None
-        self.running.remove(run)
-        self.free_rows.append(run.row)
-        self.kv.release(run)

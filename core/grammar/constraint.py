@@ -6,7 +6,7 @@ from array import array
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from hotloop.core.grammar.compiler import DEADLINE_SECONDS, failure_of
+from hotloop.core.grammar.compiler import DEADLINE_SECONDS, Compiled, failure_of
 from hotloop.core.request import Request
 from hotloop.protocol.plan import token_bits
 
@@ -16,10 +16,12 @@ _REPLAYED_AT_ONCE = 16
 class Constraint:
     """It follows confirmed tokens only, so preemption leaves it nothing to undo."""
 
-    def __init__(self, request: Request, start: LLMatcher, vocabulary: LLTokenizer) -> None:
+    def __init__(self, request: Request, compiled: Compiled, vocabulary: LLTokenizer) -> None:
         self.failure: str | None = None
         """Why the grammar cannot go on."""
-        self._start, self._vocabulary = start, vocabulary
+        self.may_be_innocent = False
+        """Whether the failure may be due to another request that used the same lexer."""
+        self.compiled, self.lane, self._vocabulary = compiled, 0, vocabulary
         self._matcher: LLMatcher | None = None
         self._seen = request.prompt_len
         self._allowed_ids = request.params.allowed_token_ids
@@ -31,7 +33,8 @@ class Constraint:
     def advance(self, tokens: array) -> LLMatcher:
         """Catch up with the request's tokens: one as a rule, or all that another engine made."""
         if (matcher := self._matcher) is None:  # not before, since many requests may be waiting
-            matcher = self._matcher = self._start.deep_copy()
+            self.lane, matcher = self.compiled.copy()
+            self._matcher = matcher
             self._replay(matcher, tokens)
         else:
             matcher.consume_tokens(tokens[self._seen :].tolist())
@@ -42,8 +45,8 @@ class Constraint:
         """Edit llguidance's mask, int32 [words], so that only complete output can be ended."""
         matcher = self._matcher
         assert matcher is not None
-        if matcher.is_error():
-            self.failure = self.failure or failure_of(matcher)
+        if matcher.is_error() and not self.failure:
+            self.failure, self.may_be_innocent = failure_of(matcher), self.compiled.shared
         if self.failure:
             mask[:] = 0
             return

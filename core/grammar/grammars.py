@@ -1,111 +1,144 @@
 """Holds requests back until their grammars have compiled, and builds each step's masks."""
 
 import queue
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 from weakref import WeakSet
 
 import numpy as np
-from llguidance import LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from hotloop.core.batch import Batch
-from hotloop.core.grammar.compiler import Compiler
+from hotloop.core.grammar.compiler import Compiled, Compiler
 from hotloop.core.grammar.constraint import Constraint
-from hotloop.core.request import Request
+from hotloop.core.request import Request, Run
+from hotloop.core.scheduler import Scheduler
 from hotloop.protocol.args import EngineArgs
-from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.plan import Masks
 
+MASK_SECONDS = 0.1
+"""The processor time that one mask may take. Every request in the step waits for it."""
+
+_STEPS_BETWEEN_AUDITS = 16
 _NAP_SECONDS = 0.005
 """The longest that a message waits while the core has only compiles to wait for."""
 
 
 class _Job(NamedTuple):
-    future: Future[LLMatcher]
+    future: Future[Compiled]
     requests: set[Request]
 
 
 class Grammars:
-    def __init__(self, args: EngineArgs, config: EngineConfig) -> None:
-        self._compiler = Compiler(args, config.model.vocab_size)
-        self._words = -(-config.model.vocab_size // 32)
-        self._jobs: dict[str, _Job] = {}
-        self._done: queue.SimpleQueue[str] = queue.SimpleQueue()
+    def __init__(self, args: EngineArgs, scheduler: Scheduler) -> None:
+        vocab_size = scheduler.config.model.vocab_size
+        self._scheduler, self._compiler = scheduler, Compiler(args, vocab_size)
+        self._words = -(-vocab_size // 32)
+        self._jobs: dict[str | Request, _Job] = {}
+        """By the grammar's text, or by the one request that it is compiled for."""
+        self._done: queue.SimpleQueue[str | Request] = queue.SimpleQueue()
         self._constraints: WeakSet[Constraint] = WeakSet()
         """Empty unless some request has a grammar, which spares other steps a search."""
+        self._was_slow, self._since_audit = False, _STEPS_BETWEEN_AUDITS
 
-    def prepare(self, request: Request) -> bool:
-        """Whether the request can run now. If not, `compiled` will yield it."""
+    def queue(self, request: Request) -> None:
+        """Let a new request wait for a row: now, or once its grammar has compiled."""
         if request.grammar is None:
-            return True
-        text = request.grammar.text
-        if (start := self._compiler.cached(text)) is not None:
-            self._constrain(request, start)
-            return True
-        if text not in self._jobs:
-            future = self._compiler.start(text)
-            self._jobs[text] = _Job(future, set())
-            done = self._done
-            future.add_done_callback(lambda _: done.put(text))
-        self._jobs[text].requests.add(request)
-        return False
+            self._scheduler.waiting.push(request)
+        elif compiled := self._compiler.cached(request.grammar.text):
+            self._release(request, compiled)
+        else:
+            self._hold(request, request.grammar.text, shared=True)
 
     def forget(self, request: Request) -> None:
         """Stop waiting on behalf of an aborted request."""
-        if request.grammar and (job := self._jobs.get(request.grammar.text)):
-            job.requests.discard(request)
-            if not job.requests and job.future.cancel():
-                del self._jobs[request.grammar.text]
+        for key in (request.grammar.text, request) if request.grammar else ():
+            if job := self._jobs.get(key):
+                job.requests.discard(request)
+                if not job.requests and job.future.cancel():
+                    del self._jobs[key]
 
-    def compiled(self, idle: bool) -> Iterator[tuple[Request, BaseException | None]]:
-        """The requests whose wait is over, each with its error if it has one.
+    def collect(self, idle: bool) -> Iterator[tuple[Request, BaseException]]:
+        """Queue the requests whose grammars have compiled, and yield those that have failed.
 
         idle: whether the core has nothing else to do, and so should wait a moment for one.
         """
         while self._jobs:
             try:
-                text = self._done.get(idle, _NAP_SECONDS)
+                key = self._done.get(idle, _NAP_SECONDS)
             except queue.Empty:
                 return
-            if text not in self._jobs or not self._jobs[text].future.done():
+            if key not in self._jobs or not self._jobs[key].future.done():
                 continue  # it was cancelled
-            future, requests = self._jobs.pop(text)
-            if (error := future.exception()) is None:
-                self._compiler.keep(text, future.result())
+            (future, requests), idle = self._jobs.pop(key), False
+            if error := future.exception():
+                yield from ((request, error) for request in requests)
+                continue
+            if (compiled := future.result()).shared:
+                self._compiler.keep(compiled)
             for request in requests:
-                if error is None:
-                    self._constrain(request, future.result())
-                yield request, error
-            idle = False
+                self._release(request, compiled)
 
     def need_tokens(self, batch: Batch) -> bool:
         """Whether one of the batch's masks depends on a token that is still in flight."""
-        return bool(self._constraints) and any(
-            run.request.constraint and not run.ended and len(run.request.tokens) < run.length - 1
-            for run in batch.sampled
-        )
+        return any(len(run.request.tokens) < run.length - 1 for run, _ in self._constrained(batch))
 
     def masks(self, batch: Batch) -> Masks | None:
-        if not self._constraints:
+        if not (runs := self._constrained(batch)):
             return None
-        runs = [
-            (run, c) for run in batch.sampled if (c := run.request.constraint) and not run.ended
-        ]
-        if not runs:
-            return None
-        matchers = [(c.advance(run.request.tokens), i) for i, (run, c) in enumerate(runs)]
         bits = np.empty((len(runs), -(-self._compiler.vocabulary.vocab_size // 32)), np.int32)
-        fill_next_token_bitmask_par(self._compiler.mask_threads, matchers, bits)
+        self._since_audit += 1
+        began = time.monotonic()
+        if self._was_slow and self._since_audit > _STEPS_BETWEEN_AUDITS:
+            self._fill_and_audit(runs, bits)
+        else:
+            matchers = [(c.advance(run.request.tokens), i) for i, (run, c) in enumerate(runs)]
+            matchers.sort(key=lambda pair: runs[pair[1]][1].lane)  # a thread takes neighbours
+            fill_next_token_bitmask_par(self._compiler.mask_threads, matchers, bits)
+        self._was_slow = time.monotonic() - began > MASK_SECONDS
+
         bits = bits[:, : self._words]
-        for (_, constraint), mask in zip(runs, bits, strict=True):
+        for (run, constraint), mask in zip(runs, bits, strict=True):
             constraint.complete(mask)
+            if constraint.failure and constraint.may_be_innocent:
+                self._retry_alone(run, constraint)
         return Masks([run.row for run, _ in runs], bits)
 
     def shutdown(self) -> None:
         self._compiler.shutdown()
 
-    def _constrain(self, request: Request, start: LLMatcher) -> None:
-        request.constraint = Constraint(request, start, self._compiler.vocabulary)
+    def _constrained(self, batch: Batch) -> list[tuple[Run, Constraint]]:
+        runs = batch.sampled if self._constraints else ()
+        return [(run, c) for run in runs if (c := run.request.constraint) and not run.ended]
+
+    def _fill_and_audit(self, runs: list[tuple[Run, Constraint]], bits: np.ndarray) -> None:
+        """Build the masks one at a time, to find out whose are too slow."""
+        self._since_audit = 0
+        for index, (run, constraint) in enumerate(runs):
+            matcher = constraint.advance(run.request.tokens)
+            began = time.thread_time()
+            mask = matcher.compute_bitmask()
+            if time.thread_time() - began > MASK_SECONDS:
+                constraint.failure = f"finding its next tokens takes more than {MASK_SECONDS:g} s"
+            bits[index] = np.frombuffer(mask, np.int32, bits.shape[1])
+
+    def _retry_alone(self, run: Run, constraint: Constraint) -> None:
+        """Like preemption, but the request comes back with a lexer that no other has used."""
+        self._compiler.build_lane(constraint.compiled, constraint.lane)
+        self._scheduler.end(run)
+        self._hold(run.request, constraint.compiled.text, shared=False)
+
+    def _hold(self, request: Request, text: str, shared: bool) -> None:
+        key, done = text if shared else request, self._done
+        if key not in self._jobs:
+            self._jobs[key] = _Job(self._compiler.start(text, shared), set())
+            self._jobs[key].future.add_done_callback(lambda _: done.put(key))
+        self._jobs[key].requests.add(request)
+
+    def _release(self, request: Request, compiled: Compiled) -> None:
+        self._compiler.count_use(compiled)
+        request.constraint = Constraint(request, compiled, self._compiler.vocabulary)
         self._constraints.add(request.constraint)
+        self._scheduler.waiting.push(request)

@@ -24,6 +24,8 @@ def load_vocabulary(args: EngineArgs, model_size: int) -> LLTokenizer:
     else:
         described = _convert(name, revision, args.trust_remote_code)
     described["padding"] = described["truncation"] = None
+    if "merges" in described["model"]:
+        described["model"]["merges"] = []  # nothing is tokenized, and reading them holds the GIL
     vocab, added = described["model"]["vocab"], described["added_tokens"]
     size = 1 + max([len(vocab) - 1, *(token["id"] for token in added)])
     end = -(-max(size, model_size) // 32) * 32

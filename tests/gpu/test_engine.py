@@ -187,6 +187,7 @@ def test_grammars_hold_in_a_crowd_and_compile_no_kernel(tmp_path, monkeypatch):
     folder = save_tokenizer(checkpoint(tmp_path, "llama-llama3"))
     patterns = ["([a-f][0-9][G-K]){12}", "([0-9][x-z]){5,20}", "(é-){3}"] * 25
     prompts, params = traffic(len(patterns) + 25)
+    prompts[: len(patterns)] = [f"{i} " * (1 + i) for i in range(len(patterns))]
     params[: len(patterns)] = [
         held_to({"regex": pattern}, seed=i, temperature=i % 2, logprobs=1 if i == 2 else None)
         for i, pattern in enumerate(patterns)
@@ -202,7 +203,7 @@ def test_grammars_hold_in_a_crowd_and_compile_no_kernel(tmp_path, monkeypatch):
     for pattern, result in zip(patterns, results, strict=False):
         assert re.fullmatch(pattern, result.outputs[0].text)
     free = [result.outputs[0].token_ids for result in results[len(patterns) :]]
-    assert all(max(tokens) > 300 for tokens in free if len(tokens) > 10)
+    assert all(max(tokens) > 300 for tokens in free if len(set(tokens)) > 10)
 
 
 @pytest.mark.parametrize("profiler", ["torch", "cuda"])

@@ -10,7 +10,7 @@ import pytest
 
 from hotloop import EngineArgs
 from hotloop.core.engine import EngineCore
-from hotloop.core.grammar import compiler
+from hotloop.core.grammar import compiler, grammars
 from hotloop.protocol import grammar_check
 from hotloop.protocol.grammar import Grammar
 from hotloop.protocol.messages import Abort, NewRequest, Submit
@@ -129,6 +129,29 @@ def test_hostile_grammars_fail_alone(driver, monkeypatch):
     for cause, key in keys.items():
         assert cause in driver.wait(key)
     assert driver.wait(endless) is None and len(driver.tokens[endless]) == 60
+
+
+def test_a_grammar_whose_masks_grow_slow_fails_alone(driver, monkeypatch):
+    monkeypatch.setattr(grammars, "MASK_SECONDS", 0.01)
+    options = {"max_tokens": 500, "ignore_eos": True}
+    ambiguous = driver.submit("start: s\ns: s s | s s s | s s s s | /./", **options)
+    plain = driver.submit("start: /z+/", **options)
+    assert "takes more than 0.01 s" in driver.wait(ambiguous)
+    assert driver.wait(plain) is None and len(driver.tokens[plain]) == 500
+
+
+def test_requests_that_wear_out_a_shared_lexer_lose_nothing(driver, monkeypatch, compiles):
+    def outputs(lark):
+        keys = [driver.submit(lark, seed=seed, ignore_eos=True) for seed in range(12)]
+        assert [driver.wait(key) for key in keys] == [None] * 12
+        return [driver.tokens[key] for key in keys]
+
+    lark = "start: /[01]*1[01]{18}/"
+    undisturbed = outputs(lark)
+    assert len(compiles) == 1
+    monkeypatch.setattr(compiler, "SHARED_LEXER_STATES", 200)
+    assert outputs(lark + " ") == outputs(lark + " ") == undisturbed
+    assert len(compiles) > 12
 
 
 def test_a_resumed_request_continues_exactly(driver):

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from hotloop import LLM, InvalidRequestError, RequestFailedError, SamplingParams
 from hotloop import StructuredOutputsParams as Structure
 from hotloop.client.grammar import as_lark
+from tests.client.support import sentencepiece_tokenizer
 from tests.engine.support import assert_logprobs, load_reference, logits_of, start
 from tests.support.checkpoints import SMOLLM
 from tests.support.structured import CALL, END, OTHER_END, held_to
@@ -186,6 +187,13 @@ def test_a_tokenizer_in_an_older_format_works(tiny_writer, tmp_path):
     shutil.copy(Path(tiny_writer, "config.json"), tmp_path)
     with LLM(tiny_writer, tokenizer=str(tmp_path), device="cpu", multiprocess=False) as llm:
         assert complete(llm, {"regex": "abc é"})[0].text == "abc é"
+
+
+def test_spaces_and_bytes_are_spelled_right_with_sentencepiece(tiny_writer, tmp_path):
+    sentencepiece_tokenizer().save_pretrained(tmp_path)
+    with LLM(tiny_writer, tokenizer=str(tmp_path), device="cpu", multiprocess=False) as llm:
+        outputs = complete(llm, {"regex": " red (blue|😀)"}, n=30, temperature=5)
+    assert {output.text for output in outputs} == {" red blue", " red 😀"}
 
 
 def test_a_real_model_answers_within_the_structure():
