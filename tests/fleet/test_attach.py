@@ -240,9 +240,11 @@ def test_sigterm_stops_the_engine_tells_its_clients_and_leaves_nothing(tiny_llam
 
 def test_a_client_notices_that_its_engine_was_killed(tiny_llama, folder):
     command = ("-m", "hotloop", "engine", tiny_llama, "--bind", f"ipc://{folder}/doomed")
-    with running_python(*command, "--device", "cpu", "--skip-tokenizer-init") as process:
-        with LLM.connect(f"ipc://{folder}/doomed", timeout=60) as llm:  # while it starts
-            process.kill()
-            process.wait()
-            with pytest.raises(EngineDeadError, match="has stopped"):
-                llm.generate([5], endless())
+    with (
+        running_python(*command, "--device", "cpu", "--skip-tokenizer-init") as process,
+        LLM.connect(f"ipc://{folder}/doomed", timeout=60) as llm,  # while it starts
+    ):
+        process.kill()
+        process.wait()
+        with pytest.raises(EngineDeadError, match="has stopped"):
+            llm.generate([5], endless())

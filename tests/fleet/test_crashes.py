@@ -17,6 +17,7 @@ from hotloop import (
     RequestFailedError,
     RequestOutputKind,
     SamplingParams,
+    StructuredOutputsParams,
 )
 from hotloop.protocol.errors import EngineUnhealthyError
 from tests.client.support import (
@@ -32,65 +33,67 @@ from tests.client.support import (
 )
 from tests.fleet.support import IDS_ONLY, generations, planted_faults, salted, tokens, until
 
+DIGITS = StructuredOutputsParams(regex=r"([0-9]{7},[a-c]{2};){35}")
+RECORD = {"type": "object", "properties": {"x": {"type": "boolean"}}, "required": ["x"]}
+RECORDS = StructuredOutputsParams(json={"type": "array", "items": RECORD, "minItems": 50})
 KINDS = [
     {"presence_penalty": 0.8, "frequency_penalty": 0.02},
     {"repetition_penalty": 1.3, "top_k": 40, "logprobs": 2, "prompt_logprobs": 1},
     {"n": 2, "top_p": 0.9, "bad_words": ["red"]},
     {"ignore_eos": False, "min_tokens": 380, "logit_bias": {2: 100.0}},
     {"stop": ["a", "e", "o", "zz"], "min_tokens": 370},
+    {"structured_outputs": DIGITS, "ignore_eos": False, "frequency_penalty": 0.1},
+    {"structured_outputs": RECORDS, "ignore_eos": False},
 ]
 
 
-async def stream_all(engine, received):
-    """32 seeded streams, each as what its deltas add up to."""
+async def stream_all(engine, finished):
+    """What the deltas of 32 seeded streams add up to, and apart from that, their logprobs."""
+    logprobs = [[] for _ in range(32)]
 
     async def stream(index):
         options = {"max_tokens": 400, "ignore_eos": True} | KINDS[index % len(KINDS)]
         params = SamplingParams(seed=index, output_kind=RequestOutputKind.DELTA, **options)
-        samples = [{"text": "", "ids": [], "logprobs": []} for _ in range(params.n)]
-        prompt_logprobs = 0
+        samples = [{"text": "", "ids": []} for _ in range(params.n)]
         async for output in engine.generate(f"hello {index}", params, str(index)):
-            prompt_logprobs += len(output.prompt_logprobs or ())
+            positions = [*(output.prompt_logprobs or ()), *(output.outputs[0].logprobs or ())]
+            logprobs[index] += [min(x.logprob for x in at.values()) for at in positions if at]
             for delta in output.outputs:
                 sample = samples[delta.index]
                 sample["text"] += delta.text
                 sample["ids"] += delta.token_ids
-                sample["logprobs"] += [
-                    pytest.approx(each[token].logprob, abs=1e-3)
-                    if received is None
-                    else each[token].logprob
-                    for token, each in zip(delta.token_ids, delta.logprobs or (), strict=False)
-                ]
                 sample["end"] = (delta.finish_reason, delta.stop_reason)
-            if received is not None:
-                received[index] = None if output.finished else len(samples[0]["ids"])
-        return samples, prompt_logprobs
+        finished.append(index)
+        return samples
 
-    return await asyncio.gather(*map(stream, range(32)))
+    results = await asyncio.gather(*map(stream, range(32)))
+    return results, [logprob for each in logprobs for logprob in each]
 
 
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_ten_kills_under_32_seeded_streams_change_no_output(tiny_chat, replicas):
     async def disturbed(engine):
-        received = [0] * 32
-        streams = asyncio.ensure_future(stream_all(engine, received))
+        finished = []
+        streams = asyncio.ensure_future(stream_all(engine, finished))
         seats = engine._session._dispatcher.seats
         for kill in range(10):
-            seat = seats[replica := kill % replicas]
-            await until(lambda seat=seat: seat.sent)
-            sample = next(iter(seat.sent.values()))[1]
-            target = len(sample.token_ids) + 1 + kill % 4
-            await until(lambda sample=sample, target=target: len(sample.token_ids) >= target)
-            assert None not in received, "every stream is live at every kill"
+            await until(lambda: any(seat.sent for seat in seats))
+            replica = max(range(replicas), key=lambda each: len(seats[each].sent))
+            held = [sample for _, sample in seats[replica].sent.values()]
+            # Some kills come at the first new token, and others once the batch is under way.
+            target = sum(len(sample.token_ids) for sample in held) + 1 + kill % 3 * 40
+            await until(lambda h=held, t=target: sum(len(each.token_ids) for each in h) >= t)
+            assert not finished
             core_of(engine, replica).kill()
             await until(lambda kill=kill: sum(generations(engine)) > kill)
         return await streams
 
     with AsyncLLM(EngineArgs(tiny_chat, device="cpu", data_parallel_size=replicas)) as engine:
-        expected = run(stream_all(engine, None))
-        assert {samples[0]["end"][0] for samples, _ in expected} == {"stop", "length"}
-        assert uvloop.run(disturbed(engine)) == expected
+        expected, expected_logprobs = run(stream_all(engine, []))
+        assert {samples[0]["end"][0] for samples in expected} == {"stop", "length"}
+        results, logprobs = uvloop.run(disturbed(engine))
+        assert results == expected
+        assert logprobs and logprobs == pytest.approx(expected_logprobs, abs=1e-3)
         stats = run(engine.get_stats())
         assert (stats.num_running, stats.num_free_blocks) == (0, stats.num_blocks)
 
