@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from hotloop.client.cli import flags
+from hotloop.client.server.assistant import REASONING_PARSERS, TOOL_CALL_PARSERS
 from hotloop.client.server.web.settings import Settings
 
 USAGE = "hotloop serve MODEL [options]"
@@ -13,16 +14,27 @@ SUMMARY = "Serve a model over HTTP, with OpenAI's API."
 
 
 def _json_strings(text: str) -> list[str]:
-    try:
-        values = json.loads(text)
-    except ValueError:
-        values = None
+    values = _json(text)
     if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
         raise argparse.ArgumentTypeError(f"""must be a JSON list such as '["*"]', got {text!r}""")
     return values
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := _json(text), dict):
+        raise argparse.ArgumentTypeError(f"must be a JSON object, got {text!r}")
+    return value
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
+
+
 _SEVERAL = {"nargs": "+", "action": "extend"}
+_NUMBER = {"type": int, "metavar": "N"}
 _SECONDS = {"type": float, "metavar": "SECONDS"}
 _LIST = {"type": _json_strings, "metavar": "JSON"}
 _FILE = {"metavar": "FILE"}
@@ -32,12 +44,25 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "port": ("The port; 0 takes any free one.", {"type": int}),
     "api_key": ("Require one of these keys.", _SEVERAL | {"metavar": "KEY"}),
     "served_model_name": ("The model's names, in place of MODEL.", _SEVERAL | {"metavar": "NAME"}),
+    "api_server_count": ("How many frontend processes share the port.", _NUMBER),
     "max_num_queued_reqs": (
         "The most sequences, waiting or running, before requests get a 429.",
-        {"type": int, "metavar": "N"},
+        _NUMBER,
     ),
     "health_timeout": ("How long the engine may be silent before /health fails.", _SECONDS),
     "shutdown_timeout": ("How long requests may go on after SIGTERM.", _SECONDS),
+    "tool_call_parser": (
+        "How the model writes tool calls. By default, as its chat template shows.",
+        {"choices": list(TOOL_CALL_PARSERS)},
+    ),
+    "reasoning_parser": (
+        "How the model marks its reasoning. By default, as its chat template shows.",
+        {"choices": list(REASONING_PARSERS)},
+    ),
+    "default_chat_template_kwargs": (
+        "Template variables, which a request's chat_template_kwargs override.",
+        {"type": _json_object, "metavar": "JSON"},
+    ),
     "allowed_origins": ("The origins that browsers may call from. By default none.", _LIST),
     "allowed_methods": ("The methods allowed to those origins. By default all.", _LIST),
     "allowed_headers": ("The headers allowed to those origins. By default all.", _LIST),
@@ -50,6 +75,11 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         {"type": int, "choices": [0, 1, 2]},
     ),
 }
+_ALWAYS_SO = (
+    "--enable-auto-tool-choice",
+    "--enable-prompt-tokens-details",
+    "--disable-uvicorn-access-log",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +90,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(
             "--" + field.name.replace("_", "-"), default=field.default, help=text, **how
         )
+    for flag in _ALWAYS_SO:
+        group.add_argument(flag, action="store_true", help="vLLM's flag for what is always so here.")
     flags.add_engine_flags(parser)
 
 

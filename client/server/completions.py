@@ -1,14 +1,12 @@
 """A text completion of one or more prompts, from its request to its reply."""
 
-from collections.abc import Callable
 from typing import Any
 
 from msgspec import UNSET, Struct
 
 from hotloop.client.outputs import CompletionOutput, RequestOutput
-from hotloop.client.server import limits, logprobs
-from hotloop.client.server.engine import ServedEngine
-from hotloop.client.server.generation import Generation
+from hotloop.client.server import limits, logprobs, structure
+from hotloop.client.server.generation import Generation, Origin
 from hotloop.client.server.replies import Completion, CompletionChoice, CompletionLogprobs
 from hotloop.client.server.requests import CompletionRequest
 from hotloop.client.text.detokenizer import Detokenizer
@@ -29,17 +27,17 @@ def prompts_of(request: CompletionRequest) -> list[Any]:
 
 
 class TextGeneration(Generation):
-    def __init__(self, engine: ServedEngine, request: CompletionRequest, model: str) -> None:
-        super().__init__(engine, request, model, "cmpl")
+    def __init__(self, origin: Origin, request: CompletionRequest) -> None:
+        super().__init__(origin, request, "cmpl-")
         self._request = request
         self._n = request.n or 1
-        self._only_echo = request.max_tokens == 0
+        self._only_echo = request.max_tokens == 0 and not request.max_completion_tokens
         self._lengths: dict[int, int] = {}
         """How far into its text each choice that has begun has come."""
         self._first_outputs: dict[int, RequestOutput] = {}
         """Only a prompt's first output holds its logprobs, and each of its choices needs them."""
         self._pieces = None
-        if (tokenizer := engine.tokenizer) is not None:
+        if (tokenizer := origin.engine.tokenizer) is not None:
             keep_special = request.skip_special_tokens is False
             self._pieces = tokenizer.all_pieces if keep_special else tokenizer.plain_pieces
         prompts = [
@@ -53,7 +51,10 @@ class TextGeneration(Generation):
     def _settings(self) -> dict[str, Any]:
         request = self._request
         settings: dict[str, Any] = {"max_tokens": request.max_tokens, "logprobs": request.logprobs}
-        if request.max_tokens is UNSET:
+        settings["structured_outputs"] = structure.constraint_of(request)
+        if request.max_completion_tokens is not None:
+            settings["max_tokens"] = request.max_completion_tokens
+        elif request.max_tokens is UNSET:
             defaults = self._engine.config.model.sampling_defaults
             settings["max_tokens"] = defaults.get("max_tokens", _DEFAULT_MAX_TOKENS)
         elif self._only_echo:
@@ -84,15 +85,13 @@ class TextGeneration(Generation):
         ]
         return Completion(*self._head, choices, self._usage())
 
-    def _write_chunks(
-        self, position: int, output: RequestOutput, emit: Callable[[Struct], None]
-    ) -> None:
+    def _write_chunks(self, position: int, output: RequestOutput, ready: list[Struct]) -> None:
+        usage = self._usage() if self._continuous_usage else None
         for sample in output.outputs:
-            choice = self._choice(position, output, sample)
-            emit(Completion(*self._head, [choice], self._running_usage()))
+            ready.append(Completion(*self._head, [self._choice(position, output, sample)], usage))
 
-    def _write_usage(self) -> Struct:
-        return Completion(*self._head, [], self._usage())
+    def _write_end(self) -> list[Struct]:
+        return [Completion(*self._head, [], self._usage())] if self._final_usage else []
 
     def _choice(
         self, position: int, output: RequestOutput, sample: CompletionOutput

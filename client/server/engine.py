@@ -1,13 +1,21 @@
 """`AsyncLLM` with building and running apart, so that a reply starts only once it is checked."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+import asyncio
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hotloop.client.async_llm import AsyncLLM
+from hotloop.client.loop_driver import LoopDriver
+from hotloop.client.prompts import Prompt
 from hotloop.client.request import Request
+from hotloop.client.server.errors import TooLongError
 from hotloop.client.text.tokenizer import Tokenizer
 from hotloop.protocol.errors import InvalidRequestError
 from hotloop.protocol.params import SamplingParams
+
+_ALWAYS_TOKENIZED = 2**16
 
 
 class ServedEngine(AsyncLLM):
@@ -28,49 +36,93 @@ class ServedEngine(AsyncLLM):
     def build(
         self,
         label: str,
-        prompts: Sequence[Any],
+        prompts: Sequence[dict[str, Any]],
         params: SamplingParams,
         tokenization: Mapping[str, Any],
         priority: int,
+        trace_headers: Mapping[str, str] | None,
     ) -> list[Request]:
         """Tokenize and check every prompt, and start none. Safe on any thread."""
         options = self._builder.options(params)
+        if tokenization["truncate_prompt_tokens"] is None:
+            for given in prompts:
+                self._refuse_endless(given.get("prompt", ""))
         requests = []
         for index, prompt in enumerate(self._builder.prompts(prompts, tokenization)):
             try:
                 if isinstance(prompt, InvalidRequestError):
                     raise prompt
-                requests.append(self._builder.request(label, prompt, options, priority))
+                requests.append(
+                    self._builder.request(
+                        label, prompt, options, priority, trace_headers=trace_headers
+                    )
+                )
             except InvalidRequestError as error:
                 if error.field not in ("prompt", "prompt_token_ids"):
                     raise
+                length = len(prompt.token_ids) if isinstance(prompt, Prompt) else 0
+                kind = TooLongError if length >= self.config.max_model_len else InvalidRequestError
                 where = f" (at index {index})" if len(prompts) > 1 else ""
-                raise InvalidRequestError("prompt", error.problem + where) from None
+                raise kind("prompt", error.problem + where) from None
         return requests
 
-    async def run(self, requests: list[Request]) -> AsyncGenerator[list[int], None]:
-        """Yields the positions of the requests that have an output due. Closing aborts them all."""
-        unfinished = {request: index for index, request in enumerate(requests)}
-        due: dict[Request, None] = {}
+    @contextlib.contextmanager
+    def run(self, requests: list[Request]) -> Iterator["Run"]:
+        """Start these requests. Leaving aborts those that have not finished."""
         with self._driver.event() as event:
-
-            def notify(request: Request) -> None:
-                due[request] = None
-                event.set()
-
+            run = Run(requests, self._driver, event)
             try:
-                self._session.submit(requests, notify)
+                self._session.submit(requests, run.notify)
                 self._driver.poll_soon()
-                while unfinished:
-                    await self._driver.wait(event)
-                    positions = []
-                    for request in due:
-                        if request.error is not None:
-                            raise request.error
-                        positions.append(unfinished[request])
-                        if request.finished:
-                            del unfinished[request]
-                    due.clear()
-                    yield positions
+                yield run
             finally:
                 self._abort(requests)
+
+    def _refuse_endless(self, text: str) -> None:
+        """Megabytes take seconds to tokenize, so stop once a text's start is twice too long."""
+        context = self.config.max_model_len
+        length = max(_ALWAYS_TOKENIZED, 8 * context)
+        while self._tokenizer is not None and 2 * length < len(text):
+            (ids,) = self._tokenizer.encode([text[:length]])
+            if len(ids) > 2 * context:
+                raise TooLongError(
+                    "prompt",
+                    f"has {len(ids)} tokens in its first {length} characters alone, "
+                    f"but the context (max_model_len) is {context}",
+                )
+            length *= 2
+
+
+class Run:
+    """Requests in progress. Nothing queues up here: a late `take` finds one output for each."""
+
+    def __init__(self, requests: list[Request], driver: LoopDriver, event: asyncio.Event) -> None:
+        self.unfinished = {request: position for position, request in enumerate(requests)}
+        self.wait = functools.partial(driver.wait, event)
+        """Returns when there may be something to take."""
+        self._event = event
+        self._due: dict[Request, None] = {}
+
+    def notify(self, request: Request) -> None:
+        self._due[request] = None
+        self._event.set()
+
+    async def begun(self) -> None:
+        """Wait for the first output and leave it to be taken, unless it is an error."""
+        while not self._due:
+            await self.wait()
+        for request in self._due:
+            if request.error is not None:
+                raise request.error
+        self._event.set()
+
+    def take(self) -> list[int]:
+        """The positions of the requests that have an output due. Raises the error of any."""
+        positions = []
+        for request in self._due:
+            if request.error is not None:
+                raise request.error
+            find = self.unfinished.pop if request.finished else self.unfinished.__getitem__
+            positions.append(find(request))
+        self._due.clear()
+        return positions

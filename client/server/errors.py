@@ -15,6 +15,10 @@ _log = logging.getLogger(__name__)
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
+class TooLongError(InvalidRequestError):
+    """A prompt does not fit in the context. Clients look for its code, and shorten the prompt."""
+
+
 class ApiError(HotloopError):
     """An error whose message is meant for the caller."""
 
@@ -32,7 +36,8 @@ class ApiError(HotloopError):
         if isinstance(error, cls):
             return error
         if isinstance(error, InvalidRequestError):
-            return cls(400, str(error), param=error.field)
+            code = "context_length_exceeded" if isinstance(error, TooLongError) else None
+            return cls(400, str(error), param=error.field, code=code)
         if isinstance(error, RequestFailedError):
             return cls(400, str(error), code="request_failed")
         if isinstance(error, EngineDeadError):

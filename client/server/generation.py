@@ -1,46 +1,60 @@
-"""What chat and text completions share: sampling options, usage, and the run of one reply."""
+"""What every kind of generated reply shares: sampling options, usage, and its run."""
 
 import abc
 import contextlib
+import functools
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
 
 from hotloop.client.outputs import RequestOutput
 from hotloop.client.request import Request
-from hotloop.client.server.engine import ServedEngine
+from hotloop.client.server.engine import Run, ServedEngine
+from hotloop.client.server.errors import ApiError
 from hotloop.client.server.offload import Offload
 from hotloop.client.server.replies import PromptTokensDetails, Usage
-from hotloop.client.server.requests import GenerationRequest, SamplingFields, StreamOptions
+from hotloop.client.server.requests import ChoicesRequest, SamplingFields, StreamOptions
 from hotloop.protocol.errors import InvalidRequestError
 from hotloop.protocol.params import RequestOutputKind, SamplingParams
 
+Stream = AsyncGenerator[list[Struct], None]
+"""Events, as many at a time as are ready. A failure is not raised: it is the last of them."""
+
 _SAMPLING_FIELDS = [name for name in SamplingFields.__struct_fields__ if name != "model"]
+_SAMPLING_FIELDS += ["n", "prompt_logprobs"]
 _LOGPROB_WEIGHT = 32
 """Writing one position's logprobs takes about as long as tokenizing this many bytes."""
 
 
-class Generation(abc.ABC):
-    """One reply. Building it does all the checking, and is safe on any thread."""
+@dataclass(frozen=True)
+class Origin:
+    """What a reply depends on beside its request."""
 
-    def __init__(
-        self, engine: ServedEngine, request: GenerationRequest, model: str, id_prefix: str
-    ) -> None:
+    engine: ServedEngine
+    model: str
+    trace_headers: Mapping[str, str] | None
+
+
+class Generation(abc.ABC):
+    """One reply. Building it does all the checking that a client can, and is safe on any thread."""
+
+    def __init__(self, origin: Origin, request: ChoicesRequest, id_prefix: str) -> None:
         if request.stream_options is not None and not request.stream:
             raise InvalidRequestError("stream_options", "needs stream=true")
         if request.prompt_logprobs is not None and request.stream:
             raise InvalidRequestError("prompt_logprobs", "cannot be combined with stream=true")
         self.streamed = bool(request.stream)
-        self._engine = engine
-        self._head = (
-            f"{id_prefix}-{request.request_id or uuid.uuid4().hex}",
-            int(time.time()),
-            model,
-        )
-        self._stream_options = request.stream_options or StreamOptions()
+        self._engine = origin.engine
+        self._trace_headers = origin.trace_headers
+        label = id_prefix + (request.request_id or uuid.uuid4().hex)
+        self._head = (label, int(time.time()), origin.model)
+        options = request.stream_options or StreamOptions()
+        self._final_usage = options.include_usage
+        self._continuous_usage = options.continuous_usage_stats
         self._with_ids = bool(request.return_token_ids)
         self._as_ids = bool(request.return_tokens_as_token_ids)
         self._requests: list[Request] = []
@@ -49,42 +63,71 @@ class Generation(abc.ABC):
 
     async def whole(self, offload: Offload) -> Struct:
         """Run to the end. Cancelling aborts the work."""
-        async with contextlib.aclosing(self._engine.run(self._requests)) as run:
-            async for _ in run:
-                pass
+        with self._engine.run(self._requests) as run:
+            while run.unfinished:
+                await run.wait()
+                run.take()
 
         def write() -> Struct:
             return self._write_whole([self._take(i) for i in range(len(self._requests))])
 
         return await offload.run(sum(map(_weight, self._requests)), write)
 
-    async def chunks(self) -> AsyncGenerator[list[Struct], None]:
-        """The events of the stream, as many at a time as are ready. Closing aborts the work."""
-        async with contextlib.aclosing(self._engine.run(self._requests)) as run:
-            async for positions in run:
-                ready: list[Struct] = []
-                for position in positions:
-                    if not _awaits_prompt_logprobs(self._requests[position]):
-                        self._write_chunks(position, self._take(position), ready.append)
-                if ready:
-                    yield ready
-        if self._stream_options.include_usage:
-            yield [self._write_usage()]
+    @contextlib.asynccontextmanager
+    async def stream(self, offload: Offload) -> AsyncIterator[Stream]:
+        """Leaving aborts the work."""
+        with self._engine.run(self._requests) as run:
+            if self._params.structured_outputs is not None:
+                await run.begun()  # the core may refuse the grammar, and a status is sent only once
+            async with contextlib.aclosing(self._events(run, offload)) as events:
+                yield events
 
     @abc.abstractmethod
     def _write_whole(self, outputs: list[RequestOutput]) -> Struct: ...
 
     @abc.abstractmethod
-    def _write_chunks(
-        self, position: int, output: RequestOutput, emit: Callable[[Struct], None]
-    ) -> None: ...
+    def _write_chunks(self, position: int, output: RequestOutput, ready: list[Struct]) -> None: ...
 
     @abc.abstractmethod
-    def _write_usage(self) -> Struct: ...
+    def _write_end(self) -> list[Struct]: ...
+
+    def _write_start(self) -> list[Struct]:
+        return []
+
+    def _write_failure(self, error: ApiError) -> list[Struct]:
+        return [error.response()]
+
+    async def _events(self, run: Run, offload: Offload) -> Stream:
+        """The server's hot loop: it runs once for every chunk."""
+        has_logprobs = self._params.logprobs is not None
+        try:
+            if ready := self._write_start():
+                yield ready
+            while True:
+                await run.wait()
+                positions = run.take()
+                if not run.unfinished:
+                    break
+                if ready := self._write_due(positions):
+                    yield ready
+            # A reader that fell behind is owed many logprobs, and nothing changes them any more.
+            weight = sum(_weight(self._requests[i]) for i in positions) if has_logprobs else 0
+            ready = await offload.run(weight, functools.partial(self._write_due, positions))
+            yield ready + self._write_end()
+        except Exception as error:
+            yield self._write_failure(ApiError.of(error))
+
+    def _write_due(self, positions: list[int]) -> list[Struct]:
+        ready: list[Struct] = []
+        for position in positions:
+            # Prompt logprobs come with the first sample's first token, and every echo needs them.
+            if self._params.prompt_logprobs is None or self._requests[position].samples[0].token_ids:
+                self._write_chunks(position, self._take(position), ready)
+        return ready
 
     def _build(
         self,
-        request: GenerationRequest,
+        request: ChoicesRequest,
         prompts: list[dict[str, Any]],
         settings: dict[str, Any],
         add_special_tokens: bool | None,
@@ -96,16 +139,17 @@ class Generation(abc.ABC):
             del given["stop"]
         kind = RequestOutputKind.DELTA if self.streamed else RequestOutputKind.FINAL_ONLY
         defaults = self._engine.config.model.sampling_defaults
-        params = SamplingParams(**defaults | given | settings, output_kind=kind)
+        self._params = SamplingParams(**defaults | given | settings, output_kind=kind)
         keep = request.truncate_prompt_tokens
         if keep is not None and (keep == 0 or keep >= 2**31):
             raise InvalidRequestError("truncate_prompt_tokens", f"{keep} is not a length, or -1")
         self._requests = self._engine.build(
             self._head[0],
             [prompt | {"cache_salt": request.cache_salt} for prompt in prompts],
-            params,
+            self._params,
             {"add_special_tokens": add_special_tokens, "truncate_prompt_tokens": keep},
             request.priority or 0,
+            self._trace_headers,
         )
         self._prompt_tokens = sum(len(built.prompt.token_ids) for built in self._requests)
 
@@ -123,15 +167,6 @@ class Generation(abc.ABC):
         return Usage(
             prompt, completion, prompt + completion, PromptTokensDetails(self._cached_tokens)
         )
-
-    def _running_usage(self) -> Usage | None:
-        return self._usage() if self._stream_options.continuous_usage_stats else None
-
-
-def _awaits_prompt_logprobs(request: Request) -> bool:
-    """They come with the first sample's first token, and every sample's echo needs them."""
-    first = request.samples[0]
-    return not first.token_ids and first.submitted.params.prompt_logprobs is not None
 
 
 def _weight(request: Request) -> int:

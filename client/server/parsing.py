@@ -1,15 +1,16 @@
 """Reads a JSON body into a request type, refusing what cannot be honoured."""
 
+import itertools
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
 
 from hotloop.client.server import limits, unsupported
 from hotloop.client.server.errors import ApiError
-from hotloop.client.server.requests import ModelRequest, StreamOptions
+from hotloop.client.server.requests import ModelRequest
 from hotloop.protocol.errors import InvalidRequestError
 
 RequestT = TypeVar("RequestT", bound=ModelRequest)
@@ -26,18 +27,15 @@ class Parser:
 
     def parse(self, body: bytes, kind: type[RequestT]) -> RequestT:
         fields = _decode(body)
-        honoured = frozenset(kind.__struct_fields__)
-        unsupported.refuse(fields, honoured)
+        unknown = unsupported.refuse(fields, kind)
         try:
             request = msgspec.convert(fields, kind, str_keys=True)
         except msgspec.ValidationError as error:
             if found := _FIELD_IN_MESSAGE.search(str(error)):
                 raise InvalidRequestError(found[1], str(error)) from None
             raise ApiError(400, str(error)) from None
-        self._log_unknown(fields.keys() - honoured - unsupported.NAMES)
-        if isinstance(options := fields.get("stream_options"), dict):
-            unknown = options.keys() - StreamOptions.__struct_fields__
-            self._log_unknown(f"stream_options.{name}" for name in unknown)
+        self._log_unknown(unknown)
+        self._log_unknown(_unknown_inside(fields, request))
         return request
 
     def _log_unknown(self, names: Iterable[str]) -> None:
@@ -49,6 +47,15 @@ class Parser:
                 _log.warning("the request field %r is unknown, and has no effect", short)
                 if len(self._logged) == _MAX_LOGGED_FIELDS:
                     _log.warning("further unknown fields will not be logged")
+
+
+def _unknown_inside(fields: dict[str, Any], parsed: msgspec.Struct) -> Iterator[str]:
+    """The paths of what was dropped from nested objects, such as `stream_options.flavour`."""
+    for name in fields.keys() & parsed.__struct_fields__:
+        if isinstance(inner := getattr(parsed, name), msgspec.Struct):
+            dropped = fields[name].keys() - inner.__struct_fields__
+            for key in itertools.chain(dropped, _unknown_inside(fields[name], inner)):
+                yield f"{name}.{key}"
 
 
 def _decode(body: bytes) -> dict[str, Any]:

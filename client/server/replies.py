@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from hotloop.protocol.messages import FinishReason
 
+ChatFinishReason = Literal["stop", "length", "tool_calls", "abort"]
+
 
 class ErrorDetail(Struct):
     message: str
@@ -80,17 +82,30 @@ class ChatLogprobs(Struct):
     content: list[ChatLogprob]
 
 
-class ChatMessage(Struct):
+class Function(Struct, omit_defaults=True):
+    arguments: str
+    name: str | None = None
+    """In a stream, only a call's first chunk has it."""
+
+
+class ToolCall(Struct, tag_field="type", tag="function"):
+    id: str
+    function: Function
+
+
+class ChatMessage(Struct, omit_defaults=True):
     role: Literal["assistant"]
-    content: str
-    refusal: None = None
+    content: str | None
+    refusal: None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
 
 
 class ChatChoice(Struct, omit_defaults=True):
     index: int
     message: ChatMessage
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: ChatFinishReason | None
     stop_reason: int | str | None = None
     token_ids: list[int] | None = None
 
@@ -105,16 +120,25 @@ class ChatCompletion(Struct, tag_field="object", tag="chat.completion", omit_def
     prompt_logprobs: PromptLogprobs | None = None
 
 
+class ToolCallDelta(Struct, omit_defaults=True):
+    index: int
+    function: Function
+    id: str | None = None
+    type: Literal["function"] | None = None
+
+
 class ChatDelta(Struct, omit_defaults=True):
-    content: str
+    content: str | None = None
     role: Literal["assistant"] | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCallDelta] | None = None
 
 
 class ChatChunkChoice(Struct, omit_defaults=True):
     index: int
     delta: ChatDelta
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: ChatFinishReason | None
     stop_reason: int | str | None = None
     token_ids: list[int] | None = None
 

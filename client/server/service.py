@@ -2,19 +2,23 @@
 
 import contextlib
 import reprlib
+import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from hotloop.client.server import tokens
-from hotloop.client.server.admission import Admission
+from hotloop.client.server import fields, structure, tokens
+from hotloop.client.server.admission import Admission, Ledger
 from hotloop.client.server.chat import ChatGeneration
 from hotloop.client.server.completions import TextGeneration, prompts_of
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.errors import ApiError
-from hotloop.client.server.generation import Generation
+from hotloop.client.server.generation import Generation, Origin, Stream
+from hotloop.client.server.conversation import Template
+from hotloop.client.server.responses.generation import ResponseGeneration
 from hotloop.client.server.offload import Offload
 from hotloop.client.server.parsing import Parser, RequestT
 from hotloop.client.server.replies import ModelCard, ModelList
@@ -23,40 +27,60 @@ from hotloop.client.server.requests import (
     CompletionRequest,
     DetokenizeRequest,
     ModelRequest,
+    ResponseRequest,
     TokenizeRequest,
 )
 
-Stream = AsyncGenerator[list[Struct], None]
-
 _SEQUENCE_WEIGHT = 64
 """Building one sequence takes about as long as tokenizing this many bytes."""
+_JSON_DISCOUNT = 16
+"""Reading JSON, or checking token ids, is at least this many times as fast as tokenizing."""
+_GRAMMAR_FIELDS = ("tools", "text", "response_format", *structure.FIELDS)
 
 
 class Service:
-    def __init__(self, engine: ServedEngine, names: Sequence[str], max_sequences: int) -> None:
+    def __init__(
+        self,
+        engine: ServedEngine,
+        names: Sequence[str],
+        max_sequences: int,
+        *,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+        default_chat_template_kwargs: Mapping[str, Any] | None = None,
+        ledger: Ledger | None = None,
+        index: int = 0,
+    ) -> None:
+        """ledger, index: where this service shares `max_sequences` with those of other processes."""
         self.engine = engine
-        self.admission = Admission(max_sequences)
+        self.admission = Admission(max_sequences, ledger, index)
+        self._template = Template(
+            engine, tool_call_parser, reasoning_parser, default_chat_template_kwargs or {}
+        )
         self._names = list(names)
         self._created = int(time.time())
         self._parser = Parser()
         self._offload = Offload()
 
     async def parse(self, body: bytes, kind: type[RequestT]) -> RequestT:
-        return await self._offload.run(len(body), lambda: self._parser.parse(body, kind))
+        weight = len(body) // _JSON_DISCOUNT
+        return await self._offload.run(weight, lambda: self._parser.parse(body, kind))
 
     @contextlib.asynccontextmanager
-    async def answer(self, request: ModelRequest) -> AsyncIterator[Struct | Stream]:
+    async def answer(
+        self, request: ModelRequest, trace_headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator[Struct | Stream]:
         """The reply, or its stream. Every refusal is raised on entry, and leaving ends the work."""
-        model = self.model(request.model).id
+        origin = Origin(self.engine, self.model(request.model).id, trace_headers)
         self.engine.check_alive()
         count = _count_sequences(request)
-        with self.admission.hold(count):
-            weight = len(msgspec.json.encode(request)) + count * _SEQUENCE_WEIGHT
-            prepared = await self._offload.run(weight, self._preparer(request, model))
+        with self.admission.hold(count), fields.naming(request):
+            weight = _weight(request) + count * _SEQUENCE_WEIGHT
+            prepared = await self._offload.run(weight, lambda: self._prepare(origin, request))
             if not isinstance(prepared, Generation):
                 yield prepared
             elif prepared.streamed:
-                async with contextlib.aclosing(prepared.chunks()) as stream:
+                async with prepared.stream(self._offload) as stream:
                     yield stream
             else:
                 yield await prepared.whole(self._offload)
@@ -76,17 +100,30 @@ class Service:
         name = name or self._names[0]
         return ModelCard(name, self._created, "hotloop", config.model.name, config.max_model_len)
 
-    def _preparer(self, request: ModelRequest, model: str) -> Callable[[], Generation | Struct]:
+    def _prepare(self, origin: Origin, request: ModelRequest) -> Generation | Struct:
         match request:
             case ChatRequest():
-                return lambda: ChatGeneration(self.engine, request, model)
+                return ChatGeneration(origin, request, self._template)
             case CompletionRequest():
-                return lambda: TextGeneration(self.engine, request, model)
+                return TextGeneration(origin, request)
+            case ResponseRequest():
+                return ResponseGeneration(origin, request, self._template)
             case TokenizeRequest():
-                return lambda: tokens.tokenize(self.engine, request)
+                return tokens.tokenize(self.engine, self._template, request)
             case DetokenizeRequest():
-                return lambda: tokens.detokenize(self.engine, request)
+                return tokens.detokenize(self.engine, request)
         raise TypeError(f"no route answers a {type(request).__name__}")
+
+
+def _weight(request: ModelRequest) -> int:
+    """What preparing it costs, in bytes of text to tokenize."""
+    if any(getattr(request, field, None) for field in _GRAMMAR_FIELDS):
+        return sys.maxsize  # a short grammar can take long to check
+    size = len(msgspec.json.encode(request))
+    if isinstance(request, CompletionRequest) and not request.bad_words:
+        has_text = any(isinstance(prompt, str) for prompt in prompts_of(request))
+        return size if has_text else size // _JSON_DISCOUNT
+    return size
 
 
 def _count_sequences(request: ModelRequest) -> int:

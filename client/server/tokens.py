@@ -1,6 +1,6 @@
 """Tokenizing and detokenizing on request, with the same result as a completion would use."""
 
-from hotloop.client.server import conversation
+from hotloop.client.server.conversation import Template
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.replies import Detokenized, Tokenized
 from hotloop.client.server.requests import DetokenizeRequest, TokenizeRequest
@@ -9,13 +9,15 @@ from hotloop.protocol.errors import InvalidRequestError
 
 _CHAT_FIELDS = (
     "messages",
+    "tools",
+    "reasoning_effort",
     "add_generation_prompt",
     "continue_final_message",
     "chat_template_kwargs",
 )
 
 
-def tokenize(engine: ServedEngine, request: TokenizeRequest) -> Tokenized:
+def tokenize(engine: ServedEngine, template: Template, request: TokenizeRequest) -> Tokenized:
     tokenizer = engine.need_tokenizer("prompt")
     if request.prompt is not None:
         for name in _CHAT_FIELDS:
@@ -23,7 +25,7 @@ def tokenize(engine: ServedEngine, request: TokenizeRequest) -> Tokenized:
                 raise InvalidRequestError(name, "cannot be combined with prompt")
         text, add_special_tokens = request.prompt, request.add_special_tokens is not False
     elif request.messages is not None:
-        text = conversation.render(request, tokenizer)
+        text = template.render(request)
         add_special_tokens = bool(request.add_special_tokens)
     else:
         raise InvalidRequestError("prompt", "give either prompt or messages")

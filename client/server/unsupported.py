@@ -3,32 +3,38 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hotloop.client.server.requests import ModelRequest, ResponseRequest
 from hotloop.protocol.errors import InvalidRequestError
 
-_TOOLS = "tool calling is not supported"
-_STRUCTURE = "structured output is not supported"
+_CHAT = "needs a conversation: use /v1/chat/completions or /v1/responses"
+_BUILT_IN = "only function tools are supported"
+_STATELESS = "this server stores nothing; send the whole conversation with each request"
 _BEAMS = "beam search is not supported"
 _MEDIA = "only text is supported"
-_REASONING = "not supported; a template's own switches go in chat_template_kwargs"
 _OTHER = "not supported by this server"
 
 # The reason for refusing each, then the values besides null that ask for nothing.
 _FIELDS: dict[str, tuple[Any, ...]] = {
-    "tools": (_TOOLS, []),
-    "tool_choice": (_TOOLS, "none", "auto"),
-    "parallel_tool_calls": (_TOOLS, True, False),
-    "functions": (_TOOLS, []),
-    "function_call": (_TOOLS, "none", "auto"),
-    "web_search_options": (_TOOLS,),
-    "response_format": (_STRUCTURE, {"type": "text"}),
-    "structured_outputs": (_STRUCTURE,),
-    "structural_tag": (_STRUCTURE,),
-    "guided_json": (_STRUCTURE,),
-    "guided_regex": (_STRUCTURE,),
-    "guided_choice": (_STRUCTURE,),
-    "guided_grammar": (_STRUCTURE,),
-    "guided_decoding_backend": (_STRUCTURE,),
-    "guided_whitespace_pattern": (_STRUCTURE,),
+    "tools": (_CHAT, []),
+    "tool_choice": (_CHAT, "none", "auto"),
+    "parallel_tool_calls": (_CHAT, True, False),
+    "reasoning_effort": ("only chat completions take it; /v1/responses has reasoning.effort",),
+    "include_reasoning": ("only chat completions take it", True),
+    "functions": ("not supported; use tools", []),
+    "function_call": ("not supported; use tool_choice", "none", "auto"),
+    "web_search_options": (_BUILT_IN,),
+    "max_tool_calls": (_BUILT_IN,),
+    "structural_tag": ("not supported; use a grammar in structured_outputs",),
+    "guided_decoding_backend": ("grammars are enforced by llguidance", "auto", "guidance"),
+    "store": (_STATELESS, False),
+    "previous_response_id": (_STATELESS,),
+    "conversation": (_STATELESS,),
+    "background": (_STATELESS, False),
+    "context_management": (_STATELESS, []),
+    "prompt_cache_retention": (_OTHER, "in_memory", "in-memory"),
+    "prompt_cache_options": (_OTHER, {}),
+    "moderation": (_OTHER,),
+    "truncation": ("not supported; use truncate_prompt_tokens", "disabled"),
     "use_beam_search": (_BEAMS, False),
     "length_penalty": (_BEAMS, 1),
     "early_stopping": (_BEAMS, False),
@@ -38,14 +44,11 @@ _FIELDS: dict[str, tuple[Any, ...]] = {
     "mm_processor_kwargs": (_MEDIA, {}),
     "media_io_kwargs": (_MEDIA, {}),
     "prompt_embeds": (_MEDIA,),
-    "reasoning_effort": (_REASONING,),
-    "thinking_token_budget": (_REASONING,),
-    "include_reasoning": (_REASONING, True),
+    "thinking_token_budget": (_OTHER,),
     "documents": ("not supported; pass them in chat_template_kwargs", []),
     "chat_template": ("a request may not supply one; start the server with --chat-template",),
     "echo": ("only /v1/completions can echo", False),
     "suffix": (_OTHER, ""),
-    "store": (_OTHER, False),
     "service_tier": (_OTHER, "auto", "default"),
     "verbosity": (_OTHER, "medium"),
     "prediction": (_OTHER,),
@@ -57,15 +60,25 @@ _FIELDS: dict[str, tuple[Any, ...]] = {
     "kv_transfer_params": (_OTHER, {}),
     "vllm_xargs": (_OTHER, {}),
 }
-NAMES = frozenset(_FIELDS)
+# These are other routes' own, and a caller who sends one here expects it to have an effect.
+_IN_RESPONSES: dict[str, tuple[Any, ...]] = {
+    "n": ("a response has one output; use /v1/chat/completions", 1),
+    "prompt": ("stored prompts are not supported; use input",),
+    "max_tokens": ("use max_output_tokens",),
+    "max_completion_tokens": ("use max_output_tokens",),
+    "response_format": ("use text.format", {"type": "text"}),
+    "logprobs": ('use include=["message.output_text.logprobs"]', False),
+    "prompt_logprobs": (_OTHER,),
+    "return_token_ids": (_OTHER, False),
+}
 
 
-def refuse(body: Mapping[str, Any], honoured: frozenset[str]) -> None:
-    """Raise for the first field that asks for what we lack. `honoured` are the route's own."""
-    for name, value in body.items():
-        if name not in NAMES or value is None:
-            continue
-        reason, *neutral = _FIELDS[name]
-        # `response_format` is a route's own field only so that the schema shows its one value.
-        if value not in neutral and (name not in honoured or name == "response_format"):
-            raise InvalidRequestError(name, reason)
+def refuse(body: Mapping[str, Any], kind: type[ModelRequest]) -> list[str]:
+    """Raise for the first field that asks for what we lack. Returns the fields we do not know."""
+    known = _FIELDS | _IN_RESPONSES if kind is ResponseRequest else _FIELDS
+    honoured = frozenset(kind.__struct_fields__)
+    others = [name for name in body if name not in honoured]
+    for name in others:
+        if name in known and body[name] is not None and body[name] not in known[name][1:]:
+            raise InvalidRequestError(name, known[name][0])
+    return [name for name in others if name not in known]

@@ -1,35 +1,37 @@
 """The ASGI application: it connects each route to the service."""
 
-import contextlib
-from collections.abc import Awaitable, Callable
-
 from msgspec import Struct
 from starlette import routing
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import hotloop
+from hotloop.client.server import limits
 from hotloop.client.server.errors import ApiError
 from hotloop.client.server.health import Health
 from hotloop.client.server.replies import Status, Version
-from hotloop.client.server.requests import ModelRequest
+from hotloop.client.server.requests import GenerationRequest
 from hotloop.client.server.service import Service
 from hotloop.client.server.web import openapi, wire
 from hotloop.client.server.web.auth import RequireKey
 from hotloop.client.server.web.routes import ROUTES, Route
 from hotloop.client.server.web.settings import Settings
 
+_TRACE_HEADERS = ("traceparent", "tracestate")
+
 
 def build_app(service: Service, settings: Settings) -> ASGIApp:
     queries = _Queries(service, settings)
-    routes = [_connect(route, service, queries) for route in ROUTES]
-    app: ASGIApp = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+    routes = [  # a model's name may hold slashes
+        routing.Route(route.path.replace("}", ":path}"), _Endpoint(route, service, queries))
+        for route in ROUTES
+    ]
+    # A bare router, since each of Starlette's usual layers would handle every chunk of a stream.
+    app: ASGIApp = routing.Router(routes, redirect_slashes=False, default=_no_such_route)
     if settings.api_key:
-        app = RequireKey(app, settings.api_key, {r.path for r in ROUTES if not r.needs_key})
+        open_paths = {"/metrics", *(route.path for route in ROUTES if not route.needs_key)}
+        app = RequireKey(app, settings.api_key, open_paths)
     if settings.allowed_origins:  # outermost, since a browser's preflight carries no key
         app = CORSMiddleware(
             app,
@@ -71,48 +73,48 @@ class _Queries:
         return self._document
 
 
-class _Post:
+class _Endpoint:
     """Plain ASGI, so that nothing stands between a token and the socket."""
 
-    def __init__(self, service: Service, kind: type[ModelRequest]) -> None:
+    def __init__(self, route: Route, service: Service, queries: _Queries) -> None:
+        self._route = route
         self._service = service
-        self._kind = kind
+        self._queries = queries
+        self._methods = ["POST"] if route.request else ["GET", "HEAD"]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
         try:
-            with contextlib.suppress(ClientDisconnect):
-                body = await wire.read_body(Request(scope, receive))
-                await wire.until_disconnect(self._reply(body, scope, receive, send), receive)
+            if request.method not in self._methods:
+                error = ApiError(405, f"this route takes {self._methods[0]}, not {request.method}")
+                allowed = {"Allow": ", ".join(self._methods)}
+                await wire.error_response(error, allowed)(scope, receive, send)
+            elif self._route.request is None:
+                content = await getattr(self._queries, self._route.name)(**request.path_params)
+                await wire.json_response(content)(scope, receive, send)
+            else:
+                reply = self._reply(request, await wire.read_body(request), send)
+                await wire.until_disconnect(reply, receive)
+        except ClientDisconnect:
+            pass
         except Exception as error:
             await wire.error_response(error)(scope, receive, send)
 
-    async def _reply(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        request = await self._service.parse(body, self._kind)
-        async with self._service.answer(request) as reply:
+    async def _reply(self, request: Request, body: bytes, send: Send) -> None:
+        assert self._route.request is not None
+        parsed = await self._service.parse(body, self._route.request)
+        del body  # a stream may last for minutes
+        headers = request.headers
+        if isinstance(parsed, GenerationRequest) and parsed.request_id is None:
+            parsed.request_id = headers.get("x-request-id", "")[: limits.MAX_REQUEST_ID]
+        trace = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
+        async with self._service.answer(parsed, trace or None) as reply:
             if isinstance(reply, Struct):
-                await wire.json_response(reply)(scope, receive, send)
+                await wire.json_response(reply)(request.scope, request.receive, send)
             else:
-                await wire.send_events(reply, send)
+                await wire.send_events(reply, send, self._route.named_events)
 
 
-def _connect(route: Route, service: Service, queries: _Queries) -> routing.Route:
-    if route.request is not None:
-        return routing.Route(route.path, _Post(service, route.request), methods=["POST"])
-    path = route.path.replace("}", ":path}")  # a model's name may hold slashes
-    return routing.Route(path, _get(getattr(queries, route.name)), methods=["GET"])
-
-
-def _get(query: Callable[..., Awaitable[object]]) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(request: Request) -> Response:
-        try:
-            return wire.json_response(await query(**request.path_params))
-        except Exception as error:
-            return wire.error_response(error)
-
-    return endpoint
-
-
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    problem = f"this server has no route {request.method} {request.scope['path'][:200]}"
-    return wire.error_response(ApiError(error.status_code, problem), error.headers)
+async def _no_such_route(scope: Scope, receive: Receive, send: Send) -> None:
+    problem = f"this server has no route {scope['method']} {scope['path'][:200]}"
+    await wire.error_response(ApiError(404, problem))(scope, receive, send)

@@ -9,11 +9,9 @@ import msgspec
 from hotloop.client.server.replies import ErrorResponse
 from hotloop.client.server.web.routes import ROUTES, Route
 
-_EVENTS = "With stream=true: the data of each event, but for the last, which is [DONE]."
-
 
 def document(version: str, has_key: bool) -> dict[str, Any]:
-    used = (kind for route in ROUTES for kind in (route.request, route.response, route.event))
+    used = (kind for route in ROUTES for kind in (route.request, route.response, *route.events))
     kinds = list(dict.fromkeys([ErrorResponse, *filter(None, used)]))
     found, components = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
@@ -38,9 +36,8 @@ def _operation(route: Route, schemas: dict[Any, Any], has_key: bool) -> dict[str
 
     guarded = has_key and route.needs_key
     content = json(route.response)
-    if route.event:
-        event = {"description": _EVENTS, "anyOf": [schemas[route.event], schemas[ErrorResponse]]}
-        content["text/event-stream"] = {"schema": event}
+    if route.events:
+        content["text/event-stream"] = _stream(route, [schemas[kind] for kind in route.events])
     replies = {"200": {"description": "OK", "content": content}}
     for status in sorted([*route.errors, *([401] if guarded else []), 500]):
         phrase = HTTPStatus(status).phrase
@@ -56,3 +53,17 @@ def _operation(route: Route, schemas: dict[Any, Any], has_key: bool) -> dict[str
     if guarded:
         operation["security"] = [{"key": []}]
     return operation | {"responses": replies}
+
+
+def _stream(route: Route, kinds: list[Any]) -> dict[str, Any]:
+    """Describes one event, whose `data` is JSON inside a string."""
+    data: dict[str, Any] = {
+        "type": "string",
+        "contentMediaType": "application/json",
+        "contentSchema": {"anyOf": kinds},
+    }
+    fields = {"event": {"type": "string"}, "data": data}
+    if not route.named_events:
+        fields = {"data": {"anyOf": [data, {"const": "[DONE]"}]}}
+    event = {"type": "object", "properties": fields, "required": list(fields)}
+    return {"schema": event | {"description": "With stream=true: each server-sent event."}}

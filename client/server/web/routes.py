@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hotloop.client.server import replies, requests
+from hotloop.client.server.responses.replies import EVENTS, Response
 
 
 @dataclass(frozen=True)
@@ -15,10 +16,12 @@ class Route:
     summary: str
     response: Any
     request: type[requests.ModelRequest] | None = None
-    event: Any = None
-    """The type of its events, if it can stream."""
+    events: tuple[Any, ...] = ()
+    """The types of its events, if it can stream."""
     errors: tuple[int, ...] = ()
     needs_key: bool = True
+    named_events: bool = False
+    """Whether each event is sent under its `type`. Otherwise the stream ends with [DONE]."""
 
 
 _POST_ERRORS = (400, 404, 413, 429, 503)
@@ -30,7 +33,7 @@ ROUTES = (
         "Reply to a conversation.",
         replies.ChatCompletion,
         requests.ChatRequest,
-        replies.ChatChunk,
+        (replies.ChatChunk, replies.ErrorResponse),
         _POST_ERRORS,
     ),
     Route(
@@ -39,8 +42,18 @@ ROUTES = (
         "Continue one or more prompts.",
         replies.Completion,
         requests.CompletionRequest,
-        replies.Completion,
+        (replies.Completion, replies.ErrorResponse),
         _POST_ERRORS,
+    ),
+    Route(
+        "respond",
+        "/v1/responses",
+        "Reply to a conversation, in the form of the Responses API. Nothing is stored.",
+        Response,
+        requests.ResponseRequest,
+        EVENTS,
+        _POST_ERRORS,
+        named_events=True,
     ),
     Route(
         "tokenize",

@@ -3,6 +3,7 @@
 import math
 import ssl
 from dataclasses import dataclass
+from typing import Any
 
 from hotloop.protocol.errors import ConfigError
 
@@ -15,9 +16,13 @@ class Settings:
     port: int = 8000
     api_key: list[str] | None = None
     served_model_name: list[str] | None = None
+    api_server_count: int = 1
     max_num_queued_reqs: int = 4096
     health_timeout: float = 30.0
     shutdown_timeout: float = 60.0
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    default_chat_template_kwargs: dict[str, Any] | None = None
     allowed_origins: list[str] | None = None
     allowed_methods: list[str] | None = None
     allowed_headers: list[str] | None = None
@@ -33,6 +38,7 @@ class Settings:
         _need(bool(self.host), "--host is empty; pass 0.0.0.0 to listen on every address")
         _need(all(key.strip() for key in self.api_key or ()), "--api-key is empty")
         _need(all(self.served_model_name or ()), "--served-model-name is empty")
+        _need(0 < self.api_server_count <= 256, "--api-server-count must be from 1 to 256")
         _need(self.max_num_queued_reqs > 0, "--max-num-queued-reqs must be at least 1")
         _need(0 < self.health_timeout < math.inf, "--health-timeout must be finite and above 0")
         _need(0 <= self.shutdown_timeout < math.inf, "--shutdown-timeout must be finite, from 0")

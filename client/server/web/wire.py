@@ -11,7 +11,7 @@ from starlette.types import Receive, Send
 
 from hotloop.client.server import limits
 from hotloop.client.server.errors import ApiError
-from hotloop.client.server.service import Stream
+from hotloop.client.server.generation import Stream
 
 _encode = msgspec.json.Encoder().encode
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -43,17 +43,13 @@ def error_response(error: Exception, headers: Mapping[str, str] | None = None) -
     return json_response(public.response(), public.status, headers)
 
 
-async def send_events(stream: Stream, send: Send) -> None:
-    """One write for all the events that are ready. A failure becomes the last event."""
+async def send_events(stream: Stream, send: Send, named: bool) -> None:
+    """One write for all the events that are ready. It waits while the caller is not reading."""
     await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-    end = b"data: [DONE]\n\n"
-    try:
-        async for events in stream:
-            body = b"data: %b\n\n" % b"\n\ndata: ".join(map(_encode, events))
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-    except Exception as error:
-        end = b"data: %b\n\n%b" % (_encode(ApiError.of(error).response()), end)
-    await send({"type": "http.response.body", "body": end})
+    frame = _named if named else _unnamed
+    async for events in stream:
+        await send({"type": "http.response.body", "body": frame(events), "more_body": True})
+    await send({"type": "http.response.body", "body": b"" if named else b"data: [DONE]\n\n"})
 
 
 async def until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:
@@ -67,6 +63,14 @@ async def until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) ->
             await asyncio.wait([working])
     if not working.cancelled():
         working.result()
+
+
+def _unnamed(events: list[Any]) -> bytes:
+    return b"data: %b\n\n" % b"\n\ndata: ".join(map(_encode, events))
+
+
+def _named(events: list[Any]) -> bytes:
+    return b"".join([b"event: %b\ndata: %b\n\n" % (e.type.encode(), _encode(e)) for e in events])
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -1,0 +1,130 @@
+"""One frontend's life: serve on a socket until a signal or the engine's end, and then drain."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+import uvloop
+
+from hotloop.client.server.admission import Ledger
+from hotloop.client.server.engine import ServedEngine
+from hotloop.client.server.service import Service
+from hotloop.client.server.web.app import build_app
+from hotloop.client.server.web.settings import Settings
+
+BACKLOG = 4096
+
+_log = logging.getLogger(__name__)
+_FLUSH_SECONDS = 3
+_WATCH_SECONDS = 0.5
+# Longer than clients keep an idle connection, or they would reuse one as we close it.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def run_frontend(
+    engine: ServedEngine,
+    settings: Settings,
+    listener: socket.socket,
+    on_ready: Callable[[str], None],
+    ledger: Ledger | None = None,
+    index: int = 0,
+) -> None:
+    """`on_ready` gets the model's name. Raises `EngineDeadError` if the engine stops for good."""
+    service = Service(
+        engine,
+        settings.served_model_name or [engine.config.model.name],
+        settings.max_num_queued_reqs,
+        tool_call_parser=settings.tool_call_parser,
+        reasoning_parser=settings.reasoning_parser,
+        default_chat_template_kwargs=settings.default_chat_template_kwargs,
+        ledger=ledger,
+        index=index,
+    )
+    gc.freeze()  # a collection among the tokenizer's lasting objects would stall every stream
+    uvloop.run(_serve(service, settings, listener, on_ready))
+
+
+def log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("hotloop: %(message)s"))
+    for name, level in (("hotloop", logging.INFO), ("uvicorn", logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = False
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own handlers would close the port at once, and end by raising the signal."""
+        yield
+
+
+async def _serve(
+    service: Service, settings: Settings, listener: socket.socket, on_ready: Callable[[str], None]
+) -> None:
+    stop, hurry = asyncio.Event(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    # SIGTERM never hurries, since a process manager and our own parent may each send one.
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
+    server = _Server(_uvicorn_config(service, settings))
+
+    async def end() -> None:
+        try:
+            while not await _is_set_within(stop, _WATCH_SECONDS):
+                service.engine.check_alive()
+            await _drain(service, settings.shutdown_timeout, hurry)
+        finally:
+            server.should_exit = True
+
+    ending = asyncio.create_task(end())
+    on_ready(service.model(None).id)
+    try:
+        await server.serve([listener])
+        await ending
+    finally:
+        ending.cancel()
+
+
+async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)
+    return event.is_set()
+
+
+async def _drain(service: Service, timeout: float, hurry: asyncio.Event) -> None:
+    drained = asyncio.create_task(service.admission.drain())
+    hurried = asyncio.create_task(hurry.wait())
+    _log.info("shutting down: requests in progress have %g s to finish", timeout)
+    await asyncio.wait([drained, hurried], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    hurried.cancel()
+    if drained.cancel():
+        _log.warning("ending the requests that are still in progress")
+        service.engine.shutdown()  # each then tells its caller
+
+
+def _uvicorn_config(service: Service, settings: Settings) -> uvicorn.Config:
+    return uvicorn.Config(
+        build_app(service, settings),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_FLUSH_SECONDS,
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
+        ssl_ca_certs=settings.ssl_ca_certs,
+        ssl_cert_reqs=settings.ssl_cert_reqs,
+    )
