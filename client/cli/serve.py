@@ -91,7 +91,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "--" + field.name.replace("_", "-"), default=field.default, help=text, **how
         )
     for flag in _ALWAYS_SO:
-        group.add_argument(flag, action="store_true", help="vLLM's flag for what is always so here.")
+        group.add_argument(
+            flag, action="store_true", help="vLLM's flag for what is always so here."
+        )
     flags.add_engine_flags(parser)
 
 

@@ -121,7 +121,10 @@ class Generation(abc.ABC):
         ready: list[Struct] = []
         for position in positions:
             # Prompt logprobs come with the first sample's first token, and every echo needs them.
-            if self._params.prompt_logprobs is None or self._requests[position].samples[0].token_ids:
+            if (
+                self._params.prompt_logprobs is None
+                or self._requests[position].samples[0].token_ids
+            ):
                 self._write_chunks(position, self._take(position), ready)
         return ready
 

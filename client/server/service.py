@@ -14,11 +14,10 @@ from hotloop.client.server import fields, structure, tokens
 from hotloop.client.server.admission import Admission, Ledger
 from hotloop.client.server.chat import ChatGeneration
 from hotloop.client.server.completions import TextGeneration, prompts_of
+from hotloop.client.server.conversation import Template
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.errors import ApiError
 from hotloop.client.server.generation import Generation, Origin, Stream
-from hotloop.client.server.conversation import Template
-from hotloop.client.server.responses.generation import ResponseGeneration
 from hotloop.client.server.offload import Offload
 from hotloop.client.server.parsing import Parser, RequestT
 from hotloop.client.server.replies import ModelCard, ModelList
@@ -30,6 +29,7 @@ from hotloop.client.server.requests import (
     ResponseRequest,
     TokenizeRequest,
 )
+from hotloop.client.server.responses.generation import ResponseGeneration
 
 _SEQUENCE_WEIGHT = 64
 """Building one sequence takes about as long as tokenizing this many bytes."""

@@ -1,12 +1,27 @@
 """The servers that tests share."""
 
 import json
+from unittest import mock
 
 import pytest
+from transformers import AutoTokenizer
 
+from tests.client import support as client_support
 from tests.client.support import save_reciter, sentencepiece_tokenizer
 from tests.server.support import LONG_CONTEXT, serving
-from tests.support.checkpoints import save_tiny
+from tests.support.checkpoints import SMOLLM, save_tiny
+
+RECITED = ["Colours:red green blue", "Mood🦩 today", "Weather<tool_call>", "</tool_call>"]
+RECITED += ["Why<think>let me see</think>Because"]
+TEMPLATE = (
+    "{# <tool_call> <think> #}{{ opening | default('no default') }}{{ tools | tojson if tools }}"
+    "{% for m in messages %}{{ '[note]' if m.role == 'developer' }}"
+    "{{ '[thought %s]' % m.reasoning_content if m.reasoning_content }}"
+    "{{ '[answer to %s]' % m.tool_call_id if m.role == 'tool' }}{{ m.content }}"
+    "{{ '[calls]' if 'tool_calls' in m }}{% for call in m.tool_calls %}"
+    "[{{ call.id }} {{ call.function.name }} {{ call.function.arguments.city }}]{% endfor %}"
+    "{% endfor %}{{ '<think></think>' if enable_thinking is false }}"
+)
 
 
 @pytest.fixture(scope="session")
@@ -32,15 +47,16 @@ def server(chat_model, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def reciting(tmp_path_factory):
-    """Needs a key. After "Colours:" it says "red green blue", and after "Mood" an emoji."""
+    """Needs a key, and goes on with each of `RECITED`. A grammar decides whatever else it says."""
     folder = tmp_path_factory.mktemp("reciting")
-    model = save_reciter(folder / "model", ["Colours:red green blue", "Mood🦩 today"])
-    template = folder / "template.jinja"
-    template.write_text(
-        "{{ opening }}{% for m in messages %}{{ '[note]' if m.role == 'developer' }}"
-        "{{ '[calls]' if 'tool_calls' in m }}{{ m.content }}{% endfor %}"
-    )
-    flags = ["--chat-template", template, "--served-model-name", "reciter"]
-    flags += ["--allowed-origins", '["https://app.example"]']
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    tokenizer.save_pretrained(folder / "tokenizer")
+    with mock.patch.object(client_support, "SMOLLM", folder / "tokenizer"):
+        model = save_reciter(folder / "model", RECITED)
+    (folder / "template.jinja").write_text(TEMPLATE)
+    flags = ["--chat-template", folder / "template.jinja", "--served-model-name", "reciter"]
+    flags += ["--allowed-origins", '["https://app.example"]', "--enable-auto-tool-choice"]
+    flags += ["--default-chat-template-kwargs", '{"opening": ""}']
     with serving(folder, model, *flags, key="the-key", module="hotloop") as running:
         yield running

@@ -10,29 +10,30 @@ from hotloop.client.server.web import app, routes
 FAULT = "a secret detail"
 
 app.ROUTES = (*routes.ROUTES, routes.Route("probe", "/probe", "", None, needs_key=False))
-_render, _write_chunks = conversation.render, chat.ChatGeneration._write_chunks
-_rendered_on = []
+_render, _write_chunks = conversation.Template.render, chat.ChatGeneration._write_chunks
+_seen = {}
 
 
 async def probe(self):
     stats = await self._service.engine.get_stats()
-    held = self._service.admission._held
-    return {"stats": stats, "held": held, "rendered_on": _rendered_on, "source": cli.__file__}
+    held = self._service.admission.held
+    return {"stats": stats, "held": held, "source": cli.__file__} | _seen
 
 
-def render(request, tokenizer):
-    _rendered_on[:] = [threading.current_thread().name]
+def render(self, request):
+    _seen["rendered_on"] = threading.current_thread().name
     if getattr(request, "user", None) == "fail early":
         raise KeyError(FAULT)
-    return _render(request, tokenizer)
+    return _render(self, request)
 
 
-def write_chunks(self, *args):
+def write_chunks(self, position, output, ready):
+    _seen["trace_headers"] = output.metrics.trace_headers
     if self._head[0].endswith("fail-late") and self._opened:
         raise KeyError(FAULT)
-    _write_chunks(self, *args)
+    _write_chunks(self, position, output, ready)
 
 
 app._Queries.probe = probe
-conversation.render, chat.ChatGeneration._write_chunks = render, write_chunks
+conversation.Template.render, chat.ChatGeneration._write_chunks = render, write_chunks
 sys.exit(cli.main())

@@ -5,17 +5,28 @@ import json
 import re
 import socket
 import subprocess
+from typing import Literal
 
 import httpx
 import openai
 import psutil
+import pydantic
 
 from tests.client.support import running_python, wait_until
 
 LONG_CONTEXT = ("--hf-overrides", '{"max_position_embeddings": 32768}', "--max-model-len", 32768)
 ENDLESS = {"prompt": "hello", "max_tokens": None, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "hello"}]
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+
+
+class Weather(pydantic.BaseModel):
+    city: Literal["Paris", "Zürich"]
+    rain: bool
+
+
+class Verdict(pydantic.BaseModel):
+    answer: Literal["yes", "no"]
 
 
 class Server:
@@ -37,8 +48,19 @@ class Server:
 
     @property
     def core(self):
-        (child,) = psutil.Process(self.process.pid).children()
+        (child,) = self._children("hotloop.core.process")
         return child
+
+    @property
+    def frontends(self):
+        return self._children("hotloop.client.server.web.child")
+
+    def _children(self, module):
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [child] if module in child.cmdline() else []
+        return found
 
     def post(self, path, **body):
         return self.http.post(path, json=body)
@@ -63,10 +85,8 @@ class Server:
 
     def send(self, path, **body):
         """Send a request from a socket that reads nothing. Closing it is a disconnect."""
-        data = json.dumps(body).encode()
         connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port))
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
-        connection.sendall(head.encode() + data)
+        connection.sendall(request_bytes(path, body))
         return connection
 
     @contextlib.contextmanager
@@ -74,14 +94,16 @@ class Server:
         """The data of each event."""
         with self.http.stream("POST", path, json=body | {"stream": True}) as response:
             assert response.status_code == 200, response.read()
-            yield (line.removeprefix("data: ") for line in response.iter_lines() if line)
+            lines = response.iter_lines()
+            yield (line.removeprefix("data: ") for line in lines if line.startswith("data: "))
 
 
 @contextlib.contextmanager
 def serving(folder, model, *flags, key=None, verify=True, module="tests.server.instrumented"):
     """`python -m` from the root of the checkout, so that the server is this checkout's."""
     log_path = folder / "server.log"
-    command = ["-m", module, "serve", model, "--device", "cpu", "--port", 0, *flags]
+    command = ["-m", module, "serve", "--port", 0]
+    command += [model, "--device", "cpu", *flags] if model else flags
     command += ["--api-key", "another-key", key] if key else []
     with (
         log_path.open("w") as log,
@@ -102,3 +124,25 @@ def error_of(response, status):
     error = response.json()["error"]
     assert error.keys() == {"message", "type", "param", "code"}
     return error
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+@contextlib.contextmanager
+def frozen(*processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
+def request_bytes(path, body):
+    data = json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
+    return head.encode() + data

@@ -1,11 +1,13 @@
 """Chat completions, through the openai SDK."""
 
 import json
+import select
+import socket
 
 import openai
 import pytest
 
-from tests.server.support import CHAT, HELLO, error_of
+from tests.server.support import CHAT, HELLO, RESPONSES, error_of, user
 
 
 def ask(server, text, **options):
@@ -134,10 +136,25 @@ def test_a_template_in_a_request_is_neither_run_nor_opened(server, tmp_path):
             assert error_of(response, 400)["param"] == "chat_template_kwargs"
 
 
-def test_an_image_is_refused(server):
-    part = {"type": "image_url", "image_url": {"url": f"{server.url}/version"}}
-    with pytest.raises(openai.BadRequestError, match="only text parts") as caught:
-        server.sdk.chat.completions.create(
-            model="tiny", messages=[{"role": "user", "content": [part]}]
-        )
-    assert caught.value.param == "messages"
+def test_a_url_in_a_request_is_not_fetched(server):
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        url = f"http://127.0.0.1:{bait.getsockname()[1]}/thing"
+        part = {"type": "image_url", "image_url": {"url": url}}
+        with pytest.raises(openai.BadRequestError, match="only text parts") as caught:
+            server.sdk.chat.completions.create(model="tiny", messages=user([part]))
+        assert caught.value.param == "messages"
+        file = user([{"type": "input_file", "file_url": url}])
+        assert error_of(server.post(RESPONSES, input=file), 400)["param"] == "input"
+        response = server.post(CHAT, messages=HELLO, guided_json={"$ref": url})
+        assert error_of(response, 400)["param"] == "guided_json"
+        assert select.select([bait], [], [], 0) == ([], [], [])
+
+
+def test_trace_headers_and_a_request_id_are_taken_from_the_headers(server):
+    trace = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "tracestate": "vendor=1"}
+    headers = trace | {"X-Request-Id": "theirs"}
+    chunks = server.sdk.chat.completions.create(
+        model="tiny", messages=HELLO, max_tokens=1, stream=True, extra_headers=headers
+    )
+    assert {chunk.id for chunk in chunks} == {"chatcmpl-theirs"}
+    assert server.probe()["trace_headers"] == trace

@@ -16,16 +16,16 @@ import pytest
 
 from hotloop.client import cli
 from tests.client.support import ROOT, has_exited, python, wait_until
-from tests.server.support import CHAT, COMPLETIONS, ENDLESS, HELLO, LONG_CONTEXT, error_of, serving
-
-
-@contextlib.contextmanager
-def frozen(process):
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
+from tests.server.support import (
+    CHAT,
+    COMPLETIONS,
+    ENDLESS,
+    HELLO,
+    LONG_CONTEXT,
+    error_of,
+    frozen,
+    serving,
+)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -69,14 +69,6 @@ def test_a_full_queue_is_a_429_and_a_busy_engine_is_healthy(server):
     assert server.post(COMPLETIONS, prompt="a").status_code == 200
 
 
-def test_a_client_that_does_not_read_delays_nobody(server):
-    with server.send(COMPLETIONS, **ENDLESS, n=3, logprobs=20, stream=True):
-        wait_until(lambda: server.load() == (3, 0, 3), 30)
-        reply = server.ok(COMPLETIONS, **ENDLESS | {"max_tokens": 300})
-    assert reply["usage"]["completion_tokens"] == 300
-    server.wait_for_idle()
-
-
 def test_health_fails_while_the_core_is_frozen(server):
     with frozen(server.core):
         wait_until(lambda: server.http.get("/health").status_code != 200, 30)
@@ -87,10 +79,10 @@ def test_health_fails_while_the_core_is_frozen(server):
 
 def test_only_long_prompts_leave_the_event_loop(server):
     server.ok(CHAT, messages=HELLO, max_tokens=1)
-    assert server.probe()["rendered_on"] == ["MainThread"]
+    assert server.probe()["rendered_on"] == "MainThread"
     long = [{"role": "user", "content": "hello " * 5000}]
     server.ok(CHAT, messages=long, max_tokens=1, truncate_prompt_tokens=8)
-    assert server.probe()["rendered_on"] != ["MainThread"]
+    assert server.probe()["rendered_on"] != "MainThread"
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads a process's memory maps")

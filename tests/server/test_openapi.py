@@ -3,18 +3,29 @@
 import json
 import re
 
-import msgspec
+import openai
 import pytest
+from jsonschema import Draft202012Validator
 
 from hotloop.client.server.web.routes import ROUTES
-from tests.server.support import CHAT, COMPLETIONS, HELLO
+from tests.server.support import CHAT, COMPLETIONS, RESPONSES, Weather, user
 
-FULL = {"max_tokens": 2, "return_token_ids": True, "n": 2}
+JSON = "application/json"
+FULL = {"max_tokens": 60, "return_token_ids": True, "n": 2, "temperature": 0}
+TOOL = openai.pydantic_function_tool(Weather)
+FLAT_TOOL = {"type": "function", **TOOL["function"]}
 BODIES = {
-    CHAT: FULL | {"messages": HELLO, "logprobs": True, "top_logprobs": 2},
-    COMPLETIONS: FULL | {"prompt": "hello", "logprobs": 2, "echo": True},
-    "/tokenize": {"prompt": "hello"},
-    "/detokenize": {"tokens": [5]},
+    CHAT: [
+        FULL | {"messages": user("Why"), "logprobs": True, "top_logprobs": 2},
+        FULL | {"messages": user("Weather"), "tools": [TOOL]},
+    ],
+    COMPLETIONS: [FULL | {"prompt": "Mood", "logprobs": 2, "echo": True}],
+    RESPONSES: [
+        {"input": "Why", "top_logprobs": 2, "temperature": 0},
+        {"input": user("Weather"), "tools": [FLAT_TOOL], "max_output_tokens": 60},
+    ],
+    "/tokenize": [{"prompt": "hello"}],
+    "/detokenize": [{"tokens": [5]}],
 }
 
 
@@ -32,17 +43,30 @@ def test_every_reference_resolves_and_keys_are_declared_where_needed(reciting, s
     assert "security" not in server.http.get("/openapi.json").text
 
 
-@pytest.mark.parametrize("route", ROUTES[:-1], ids=lambda route: route.name)
-def test_each_route_answers_with_its_documented_type(server, route):
-    method, body = "post" if route.request else "get", BODIES.get(route.path)
-    documented = server.http.get("/openapi.json").json()["paths"][route.path][method]
-    content = documented["responses"]["200"]["content"]
-    assert content["application/json"]["schema"]["$ref"].endswith(f"/{route.response.__name__}")
-    reply = server.http.request(method, route.path.format(model="tiny"), json=body).content
-    assert msgspec.json.encode(msgspec.json.decode(reply, type=route.response)) == reply
-    assert ("text/event-stream" in content) == (route.path in (CHAT, COMPLETIONS))
-    if route.event:
-        with server.stream(route.path, **body, stream_options={"include_usage": True}) as events:
-            *chunks, _ = events
-        decoded = [msgspec.json.decode(chunk, type=route.event) for chunk in chunks]
-        assert [msgspec.json.encode(chunk).decode() for chunk in decoded] == chunks
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.name)
+def test_each_route_takes_and_gives_what_is_documented(reciting, route):
+    document = reciting.http.get("/openapi.json").json()
+    for schema in document["components"]["schemas"].values():
+        if "properties" in schema:  # so that an undocumented field fails
+            schema["additionalProperties"] = False
+
+    def check(value, schema):
+        Draft202012Validator(schema | {"components": document["components"]}).validate(value)
+
+    method = "post" if route.request else "get"
+    operation = document["paths"][route.path][method]
+    content = operation["responses"]["200"]["content"]
+    for body in BODIES.get(route.path, [None]):
+        reply = reciting.http.request(method, route.path.format(model="reciter"), json=body)
+        check(reply.json(), content[JSON]["schema"])
+        if body is not None:
+            check(body, operation["requestBody"]["content"][JSON]["schema"])
+            refused = reciting.post(route.path, **body, model="other")
+            check(refused.json(), operation["responses"]["404"]["content"][JSON]["schema"])
+        if "text/event-stream" in content:
+            data = content["text/event-stream"]["schema"]["properties"]["data"]
+            schema = data.get("anyOf", [data])[0]["contentSchema"]
+            with reciting.stream(route.path, **body) as events:
+                for event in events:
+                    if event != "[DONE]" or route.named_events:
+                        check(json.loads(event), schema)

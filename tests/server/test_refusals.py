@@ -1,7 +1,9 @@
 """Bad requests, limits, keys and faults."""
 
+import hmac
 import json
 import logging
+from unittest import mock
 
 import httpx
 import openai
@@ -10,6 +12,7 @@ import pytest
 from hotloop.client.server import limits
 from hotloop.client.server.parsing import Parser
 from hotloop.client.server.requests import CompletionRequest
+from hotloop.client.server.web.auth import RequireKey
 from hotloop.client.server.web.routes import ROUTES
 from tests.server.support import CHAT, COMPLETIONS, HELLO, error_of
 
@@ -18,9 +21,15 @@ BASES = {CHAT: {"messages": HELLO, "max_tokens": 2}, COMPLETIONS: {"prompt": "a"
 EITHER_ROUTE = [
     ("tools", [{"type": "function", "function": {"name": "f"}}]),
     ("tool_choice", "required"),
-    ("response_format", {"type": "json_object"}),
+    ("functions", [{"name": "f"}]),
+    ("response_format", {"type": "json_schema"}),
+    ("response_format", {"type": "structural_tag"}),
+    ("structured_outputs", {"regexp": "a"}),
+    ("structured_outputs", {"regex": "a", "choice": ["a"]}),
     ("structured_outputs", {"regex": "("}),
-    ("guided_json", {}),
+    ("guided_json", "{"),
+    ("guided_choice", []),
+    ("store", True),
     ("use_beam_search", True),
     ("best_of", 2),
     ("suffix", "end"),
@@ -105,8 +114,15 @@ def test_an_oversized_body_is_a_413_with_or_without_a_length(server):
         assert str(limits.MAX_BODY_BYTES) in error["message"]
 
 
+@pytest.mark.parametrize(("words", "told"), [(40_000, "has 40001 tokens, "), (2_000_000, "alone")])
+def test_a_long_prompt_has_openais_code_and_is_not_read_to_its_end(server, words, told):
+    error = error_of(server.post(COMPLETIONS, prompt=" red" * words), 400)
+    assert error["code"] == "context_length_exceeded"
+    assert told in error["message"]
+
+
 def test_unknown_routes_and_methods_get_the_same_error_shape(server):
-    assert "/v1/responses" in error_of(server.post("/v1/responses"), 404)["message"]
+    assert "/v1/images" in error_of(server.post("/v1/images"), 404)["message"]
     response = server.http.get(CHAT)
     assert error_of(response, 405)
     assert response.headers["allow"] == "POST"
@@ -114,8 +130,10 @@ def test_unknown_routes_and_methods_get_the_same_error_shape(server):
 
 def test_an_unknown_field_is_logged_once(server):
     for _ in range(2):
-        server.ok(COMPLETIONS, **BASES[COMPLETIONS], flavour="mint")
+        inner = {"type": "text", "scent": "rose"}
+        server.ok(COMPLETIONS, **BASES[COMPLETIONS], flavour="mint", response_format=inner)
     assert server.log.count("'flavour' is unknown") == 1
+    assert server.log.count("'response_format.scent' is unknown") == 1
 
 
 def test_the_log_of_unknown_fields_is_bounded(caplog):
@@ -158,6 +176,14 @@ def test_only_health_and_ready_answer_without_the_key(reciting, header):
             expected = 200 if path in ("/health", "/ready") else 401
             assert http.request(method, path).status_code == expected, path
         assert error_of(http.get("/unknown"), 401)["code"] == "invalid_api_key"
+        assert http.get("/metrics").status_code != 401
+
+
+def test_every_key_is_compared_in_constant_time():
+    guard = RequireKey(None, ["first", "a much longer key"], ())
+    with mock.patch.object(hmac, "compare_digest", wraps=hmac.compare_digest) as compare:
+        assert guard._has_key({"headers": [(b"authorization", b"Bearer first")]})
+    assert [list(map(len, call.args)) for call in compare.call_args_list] == [[32, 32]] * 2
 
 
 def test_any_of_the_keys_is_accepted(reciting):

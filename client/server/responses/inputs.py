@@ -68,7 +68,9 @@ def _add(item: dict[str, Any], messages: list[dict[str, Any]]) -> None:
             last.setdefault("tool_calls", []).append(call)
         case "function_call_output":
             call_id = _text(item, "call_id")
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": item.get("output")})
+            messages.append(
+                {"role": "tool", "tool_call_id": call_id, "content": item.get("output")}
+            )
         case kind:
             raise InvalidRequestError(
                 "input",
