@@ -6,10 +6,15 @@ import json
 from typing import Any
 
 from hotloop.client.cli import flags
+from hotloop.client.cli.engine import read_key
 from hotloop.client.server.assistant import REASONING_PARSERS, TOOL_CALL_PARSERS
+from hotloop.client.server.web.remote import Remote
 from hotloop.client.server.web.settings import Settings
+from hotloop.client.text.chat import read_template
+from hotloop.protocol.args import argument_types
+from hotloop.protocol.errors import ConfigError
 
-USAGE = "hotloop serve MODEL [options]"
+USAGE = "hotloop serve (MODEL | --connect ADDRESS) [options]"
 SUMMARY = "Serve a model over HTTP, with OpenAI's API."
 
 
@@ -91,13 +96,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "--" + field.name.replace("_", "-"), default=field.default, help=text, **how
         )
     for flag in _ALWAYS_SO:
-        group.add_argument(
-            flag, action="store_true", help="vLLM's flag for what is always so here."
-        )
+        group.add_argument(flag, action="store_true", help="vLLM's flag. This is always so here.")
+    group = parser.add_argument_group("a running engine")
+    group.add_argument("--connect", metavar="ADDRESS", help="Attach to a `hotloop engine`.")
+    keys = group.add_mutually_exclusive_group()
+    keys.add_argument("--key", help="That engine's secret, for a tcp:// address.")
+    keys.add_argument("--key-file", dest="key", type=read_key, metavar="FILE", help="Its file.")
     flags.add_engine_flags(parser)
+    (model,) = parser._get_positional_actions()
+    model.nargs, model.required = "?", False
 
 
 def run(options: argparse.Namespace) -> None:
     from hotloop.client.server.web.run import serve  # the other commands need no web stack
 
-    serve(flags.engine_args(options), Settings(**{name: getattr(options, name) for name in _FLAGS}))
+    settings = Settings(**{name: getattr(options, name) for name in _FLAGS})
+    if options.connect is not None:
+        serve(_remote(options), settings)
+    elif options.model is None:
+        raise ConfigError("give a MODEL, or --connect ADDRESS for an engine that is running")
+    elif options.key is not None:
+        raise ConfigError("--key is the secret of an engine at --connect; callers use --api-key")
+    else:
+        serve(flags.engine_args(options), settings)
+
+
+def _remote(options: argparse.Namespace) -> Remote:
+    given = {name: getattr(options, name, None) for name in argument_types()}
+    template, trusted = given.pop("chat_template"), given.pop("trust_remote_code")
+    for name, value in given.items():
+        if value is not None:
+            flag = "MODEL" if name == "model" else "--" + name.replace("_", "-")
+            raise ConfigError(f"{flag} cannot be honoured with --connect; give it to the engine")
+    text = None if template is None else read_template(template)
+    return Remote(options.connect, options.key, bool(trusted), text)

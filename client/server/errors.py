@@ -6,6 +6,7 @@ from typing import Self
 from hotloop.client.server.replies import ErrorDetail, ErrorResponse
 from hotloop.protocol.errors import (
     EngineDeadError,
+    EngineUnhealthyError,
     HotloopError,
     InvalidRequestError,
     RequestFailedError,
@@ -40,6 +41,9 @@ class ApiError(HotloopError):
             return cls(400, str(error), param=error.field, code=code)
         if isinstance(error, RequestFailedError):
             return cls(400, str(error), code="request_failed")
+        if isinstance(error, EngineUnhealthyError):
+            _log.warning("a health check failed: %s", error)
+            return cls(503, "the engine is frozen or restarting", code="engine_unhealthy")
         if isinstance(error, EngineDeadError):
             _log.error("a request failed: %s", error)
             return cls(503, "the engine has stopped", code="engine_stopped")

@@ -119,12 +119,10 @@ class Generation(abc.ABC):
 
     def _write_due(self, positions: list[int]) -> list[Struct]:
         ready: list[Struct] = []
+        # Prompt logprobs come with the first sample's first token, and every echo needs them.
+        echoes = self._params.prompt_logprobs is not None
         for position in positions:
-            # Prompt logprobs come with the first sample's first token, and every echo needs them.
-            if (
-                self._params.prompt_logprobs is None
-                or self._requests[position].samples[0].token_ids
-            ):
+            if not echoes or self._requests[position].samples[0].token_ids:
                 self._write_chunks(position, self._take(position), ready)
         return ready
 

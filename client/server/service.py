@@ -51,7 +51,7 @@ class Service:
         ledger: Ledger | None = None,
         index: int = 0,
     ) -> None:
-        """ledger, index: where this service shares `max_sequences` with those of other processes."""
+        """ledger, index: how `max_sequences` is shared with the services of other processes."""
         self.engine = engine
         self.admission = Admission(max_sequences, ledger, index)
         self._template = Template(

@@ -73,7 +73,7 @@ def test_health_fails_while_the_core_is_frozen(server):
     with frozen(server.core):
         wait_until(lambda: server.http.get("/health").status_code != 200, 30)
         for path in ("/health", "/ready"):
-            assert error_of(server.http.get(path), 503)["code"] == "engine_frozen"
+            assert error_of(server.http.get(path), 503)["code"] == "engine_unhealthy"
     wait_until(lambda: server.http.get("/health").status_code == 200, 30)
 
 
@@ -130,18 +130,25 @@ def test_a_stream_that_outlasts_the_drain_ends_with_an_error(tiny_llama, tmp_pat
         assert server.process.wait(30) == 0
 
 
-def test_a_dead_core_ends_streams_and_fails_health(chat_model, tmp_path):
-    with serving(tmp_path, chat_model, *LONG_CONTEXT) as server:
-        with server.stream(COMPLETIONS, **ENDLESS) as events:
-            next(events)
+def test_a_stream_survives_a_crash_and_a_lost_engine_ends_the_server(chat_model, tmp_path):
+    with serving(tmp_path, chat_model, *LONG_CONTEXT, "--max-restarts", 1) as server:
+        body = ENDLESS | {"top_k": 0, "seed": 1}
+        with server.stream(COMPLETIONS, **body, return_token_ids=True) as events:
+            chunks = (json.loads(event)["choices"][0]["token_ids"] for event in events)
+            ids = next(chunks)
+            (core := server.core).kill()
+            wait_until(lambda: has_exited(core), 30)
+            wait_until(lambda: server.http.get("/health").status_code == 200, 120)
+            length = 200 + len(ids)
+            while len(ids) < length:
+                ids += next(chunks)
+            again = server.ok(COMPLETIONS, **body | {"max_tokens": len(ids)}, return_token_ids=True)
+            assert again["choices"][0]["token_ids"] == ids
             server.core.kill()
             *_, last, _ = events
         assert json.loads(last)["error"]["code"] == "engine_stopped"
-        for response in (server.http.get("/health"), server.post(CHAT, messages=HELLO)):
-            assert error_of(response, 503)["code"] == "engine_stopped"
-        assert "ended by signal 9" in server.log
-        server.process.terminate()
-        assert server.process.wait(30) == 0
+        assert server.process.wait(30) == 1
+        assert "signal 9" in server.log.splitlines()[-1]
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
@@ -176,6 +183,9 @@ def test_a_taken_port_fails_before_the_model_is_looked_at(tmp_path):
         (["--ssl-certfile", "missing.pem"], "missing.pem"),
         (["--allow-credentials"], "--allowed-origins"),
         (["--no-multiprocess"], "--no-multiprocess"),
+        (["--api-server-count", "0"], "--api-server-count"),
+        (["--connect", "ipc:///none"], "MODEL cannot be honoured with --connect"),
+        (["--key", "secret"], "--api-key"),
     ],
 )
 def test_flags_that_cannot_be_honoured_are_refused(tmp_path, capsys, flags, cause):

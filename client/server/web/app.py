@@ -9,7 +9,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 import hotloop
 from hotloop.client.server import limits
 from hotloop.client.server.errors import ApiError
-from hotloop.client.server.health import Health
 from hotloop.client.server.replies import Status, Version
 from hotloop.client.server.requests import GenerationRequest
 from hotloop.client.server.service import Service
@@ -49,7 +48,7 @@ class _Queries:
 
     def __init__(self, service: Service, settings: Settings) -> None:
         self._service = service
-        self._health = Health(service.engine, settings.health_timeout)
+        self._health_timeout = settings.health_timeout
         self._document = openapi.document(hotloop.__version__, bool(settings.api_key))
 
     async def models(self) -> object:
@@ -59,7 +58,7 @@ class _Queries:
         return self._service.model(model)
 
     async def health(self) -> object:
-        await self._health.check()
+        await self._service.engine.check_health(self._health_timeout)
         return Status()
 
     async def ready(self) -> object:

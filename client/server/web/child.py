@@ -9,8 +9,8 @@ import threading
 import msgspec
 
 from hotloop.client.server.admission import Ledger
-from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.web.frontend import log_to_stderr, run_frontend
+from hotloop.client.server.web.remote import Remote
 from hotloop.client.server.web.settings import Settings
 from hotloop.protocol.errors import ErrorInfo, HotloopError
 
@@ -19,8 +19,7 @@ class Orders(msgspec.Struct):
     """The first line on the lifeline. It holds keys, which a command line would show to all."""
 
     settings: Settings
-    address: str
-    key: str | None
+    remote: Remote
     listener: int
     ledger: int
     """This and `listener` are inherited descriptors."""
@@ -46,7 +45,7 @@ def main(lifeline: socket.socket) -> int:
     settings, listener = orders.settings, socket.socket(fileno=orders.listener)
     ledger = Ledger(settings.api_server_count, orders.ledger)
     try:
-        with ServedEngine.connect(orders.address, key=orders.key) as engine:
+        with orders.remote.attach() as engine:
             run_frontend(
                 engine, settings, listener, lambda name: report(Report(name)), ledger, orders.index
             )

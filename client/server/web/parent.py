@@ -16,6 +16,7 @@ import msgspec
 
 from hotloop.client.server.admission import Ledger
 from hotloop.client.server.web import child
+from hotloop.client.server.web.remote import Remote
 from hotloop.client.server.web.settings import Settings
 from hotloop.protocol.errors import HotloopError
 
@@ -27,8 +28,7 @@ _EXIT_SECONDS = 10
 
 
 def run_frontends(
-    address: str,
-    key: str | None,
+    remote: Remote,
     settings: Settings,
     listener: socket.socket,
     on_ready: Callable[[str], None],
@@ -36,7 +36,7 @@ def run_frontends(
     """Returns when all have drained after a signal. Raises if one of them cannot go on."""
     with tempfile.TemporaryFile() as shared:
         shared.truncate(Ledger.size(settings.api_server_count))
-        orders = child.Orders(settings, address, key, listener.fileno(), shared.fileno())
+        orders = child.Orders(settings, remote, listener.fileno(), shared.fileno())
         asyncio.run(_Parent(orders, on_ready).run())
 
 

@@ -76,7 +76,7 @@ ROUTES = (
     Route(
         "health",
         "/health",
-        "Fails if the engine is frozen or dead.",
+        "Fails if the engine is frozen, restarting or dead.",
         replies.Status,
         errors=(503,),
         needs_key=False,

@@ -6,25 +6,18 @@ import resource
 import signal
 import socket
 import sys
-from dataclasses import dataclass
 
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.web.frontend import BACKLOG, log_to_stderr, run_frontend
 from hotloop.client.server.web.parent import run_frontends
+from hotloop.client.server.web.remote import Remote
 from hotloop.client.server.web.settings import Settings
+from hotloop.client.supervisor import Supervisor
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import ConfigError
 
 _log = logging.getLogger(__name__)
 _WANTED_DESCRIPTORS = 2**16
-
-
-@dataclass(frozen=True)
-class Remote:
-    """An engine that runs already."""
-
-    address: str
-    key: str | None = None
 
 
 def serve(source: EngineArgs | Remote, settings: Settings) -> None:
@@ -34,37 +27,26 @@ def serve(source: EngineArgs | Remote, settings: Settings) -> None:
     log_to_stderr()
     _allow_many_connections()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading, nothing needs draining
-    with _listen(settings.host, settings.port) as listener, contextlib.ExitStack() as stack:
+    with _listen(settings.host, settings.port) as listener:
         url = _url(listener, settings)
 
         def announce(model: str) -> None:
             _log.info("serving %s at %s", model, url)
 
         if settings.api_server_count == 1:
-            with _engine(source) as engine:
+            with source.attach() if isinstance(source, Remote) else ServedEngine(source) as engine:
                 run_frontend(engine, settings, listener, announce)
-            return
-        if isinstance(source, EngineArgs):
-            from hotloop.client.supervisor import Supervisor
-
-            supervisor = stack.enter_context(contextlib.closing(Supervisor(source)))
-            supervisor.wait_ready()
-            source = Remote(supervisor.address)
-        run_frontends(source.address, source.key, settings, listener, announce)
-
-
-def _engine(source: EngineArgs | Remote) -> ServedEngine:
-    if isinstance(source, Remote):
-        return ServedEngine.connect(source.address, key=source.key)
-    return ServedEngine(source)
+        elif isinstance(source, Remote):
+            run_frontends(source, settings, listener, announce)
+        else:
+            with Supervisor(source) as supervisor:
+                run_frontends(Remote(supervisor.address), settings, listener, announce)
 
 
 def _allow_many_connections() -> None:
     """Each takes a descriptor, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = (
-        _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
-    )
+    wanted = hard if 0 <= hard < _WANTED_DESCRIPTORS else _WANTED_DESCRIPTORS  # -1: no limit
     if 0 <= soft < wanted:
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

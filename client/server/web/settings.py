@@ -18,7 +18,7 @@ class Settings:
     served_model_name: list[str] | None = None
     api_server_count: int = 1
     max_num_queued_reqs: int = 4096
-    health_timeout: float = 30.0
+    health_timeout: float = 5.0
     shutdown_timeout: float = 60.0
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
