@@ -97,7 +97,7 @@ def test_a_model_that_cannot_load_ends_every_frontend_with_one_error(tmp_path):
     assert "Traceback" not in done.stderr
 
 
-def test_a_server_attaches_with_its_own_template_and_leaves_the_engine(
+def test_a_server_attaches_with_its_own_template_and_detaches(
     engine, chat_model, tmp_path
 ):
     attach, process = engine
