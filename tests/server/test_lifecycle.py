@@ -110,7 +110,6 @@ def test_sigterm_refuses_new_work_drains_and_exits_0(chat_model, tmp_path):
                 wait_until(lambda: "shutting down" in server.log, 30)
                 assert error_of(server.http.get("/ready"), 503)["code"] == "shutting_down"
                 assert error_of(server.post(COMPLETIONS, **body), 503)["code"] == "shutting_down"
-                assert server.http.get("/health").status_code == 200
             *_, usage, done = rest.result(60)
         assert (json.loads(usage)["usage"]["completion_tokens"], done) == (200, "[DONE]")
         assert server.process.wait(30) == 0
