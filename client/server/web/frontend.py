@@ -6,6 +6,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 
 import uvicorn
@@ -22,6 +23,9 @@ BACKLOG = 4096
 _log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 3
 _WATCH_SECONDS = 0.5
+# libuv accepts one connection for each descriptor in a turn of the loop, and a turn that writes to
+# hundreds of streams takes milliseconds.
+_ACCEPTORS = 16
 # Longer than clients keep an idle connection, or they would reuse one as we close it.
 _KEEP_ALIVE_SECONDS = 75
 
@@ -45,7 +49,7 @@ def run_frontend(
         ledger=ledger,
         index=index,
     )
-    gc.freeze()  # a collection among the tokenizer's lasting objects would stall every stream
+    _tune_interpreter()
     uvloop.run(_serve(service, settings, listener, on_ready))
 
 
@@ -57,6 +61,14 @@ def log_to_stderr() -> None:
         logger.addHandler(handler)
         logger.setLevel(level)
         logger.propagate = False
+
+
+def _tune_interpreter() -> None:
+    gc.freeze()  # a collection among the tokenizer's lasting objects would stall every stream
+    # One step's deltas alone pass the usual threshold, and reference counts free all of them.
+    gc.set_threshold(50_000)
+    # A tokenizing thread waits this long for a busy loop, each time that it releases the GIL.
+    sys.setswitchinterval(0.0005)
 
 
 class _Server(uvicorn.Server):
@@ -87,7 +99,7 @@ async def _serve(
     ending = asyncio.create_task(end())
     on_ready(service.model(None).id)
     try:
-        await server.serve([listener])
+        await server.serve([listener.dup() for _ in range(_ACCEPTORS)])
         await ending
     finally:
         ending.cancel()
