@@ -4,6 +4,7 @@ import json
 from unittest import mock
 
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from tests.client import support as client_support
@@ -13,6 +14,7 @@ from tests.support.checkpoints import SMOLLM, save_tiny
 
 RECITED = ["Colours:red green blue", "Mood🦩 today", "Weather<tool_call>", "</tool_call>"]
 RECITED += ["Why<think>let me see</think>Because"]
+FAVOURED = ["<|im_end|>", "</tool_call>", "}", "{", "<tool_call>", '"', ":", ",", "true"]
 TEMPLATE = (
     "{# <tool_call> <think> #}{{ opening | default('no default') }}{{ tools | tojson if tools }}"
     "{% for m in messages %}{{ '[note]' if m.role == 'developer' }}"
@@ -22,6 +24,17 @@ TEMPLATE = (
     "[{{ call.id }} {{ call.function.name }} {{ call.function.arguments.city }}]{% endfor %}"
     "{% endfor %}{{ '<think></think>' if enable_thinking is false }}"
 )
+
+
+def favour(folder, token_ids):
+    """Where a reciter cannot recite, it takes the first of these that a grammar allows."""
+    tensors = load_file(path := f"{folder}/model.safetensors")
+    tensors["model.norm.weight"][:] = 1
+    tensors["model.embed_tokens.weight"][:, -1] = 0.25
+    tensors["lm_head.weight"][:, -1] = 0
+    for rank, token_id in enumerate(token_ids):
+        tensors["lm_head.weight"][token_id, -1] = max(34 - 4 * rank, 14)
+    save_file(tensors, path, {"format": "pt"})
 
 
 @pytest.fixture(scope="session")
@@ -47,13 +60,14 @@ def server(chat_model, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def reciting(tmp_path_factory):
-    """Needs a key, and goes on with each of `RECITED`. A grammar decides whatever else it says."""
+    """Needs a key, and goes on with each of `RECITED`. Elsewhere it ends as soon as it may."""
     folder = tmp_path_factory.mktemp("reciting")
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
     tokenizer.save_pretrained(folder / "tokenizer")
     with mock.patch.object(client_support, "SMOLLM", folder / "tokenizer"):
         model = save_reciter(folder / "model", RECITED)
+    favour(model, tokenizer.convert_tokens_to_ids(FAVOURED))
     (folder / "template.jinja").write_text(TEMPLATE)
     flags = ["--chat-template", folder / "template.jinja", "--served-model-name", "reciter"]
     flags += ["--allowed-origins", '["https://app.example"]', "--enable-auto-tool-choice"]

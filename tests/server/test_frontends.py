@@ -97,9 +97,7 @@ def test_a_model_that_cannot_load_ends_every_frontend_with_one_error(tmp_path):
     assert "Traceback" not in done.stderr
 
 
-def test_a_server_attaches_with_its_own_template_and_detaches(
-    engine, chat_model, tmp_path
-):
+def test_a_server_attaches_with_its_own_template_and_detaches(engine, chat_model, tmp_path):
     attach, process = engine
     template = ("--chat-template", "{{ messages[0].content }} red")
     with serving(tmp_path, None, *attach, *template) as server:

@@ -58,9 +58,7 @@ def test_vllms_fields_and_their_older_names_are_honoured(server, route, kind, va
 
 
 def test_json_object_gives_an_object(reciting):
-    closing = {reciting.ok("/tokenize", prompt="}")["tokens"][0]: 100}
-    text = said(reciting, CHAT, response_format={"type": "json_object"}, logit_bias=closing)
-    assert isinstance(json.loads(text), dict)
+    assert said(reciting, CHAT, response_format={"type": "json_object"}) == "{}"
 
 
 def test_whitespace_is_bounded_when_newlines_are_favoured(server):

@@ -43,7 +43,7 @@ def test_a_call_can_be_demanded_by_name(reciting, name):
 
 def test_calls_can_be_required_forbidden_and_held_to_one(reciting):
     def reply(**options):
-        body = {"messages": user("Weather"), "tools": TOOLS, "max_tokens": 250, "seed": 1}
+        body = {"messages": user("Weather"), "tools": TOOLS, "max_tokens": 150, "seed": 1}
         return reciting.ok(CHAT, **body, **options, logit_bias={opener: 100})["choices"][0]
 
     (opener,) = reciting.ok("/tokenize", prompt="<tool_call>")["tokens"]
@@ -80,8 +80,7 @@ def test_tools_beside_a_response_format_leave_both_outcomes_open(reciting):
     options = {"tools": TOOLS[:1], "response_format": Verdict}
     (called,) = both_ways(reciting, "Weather", **options)
     assert isinstance(called.message.tool_calls[0].function.parsed_arguments, Weather)
-    (brace,) = reciting.ok("/tokenize", prompt="{")["tokens"]
-    (answered,) = both_ways(reciting, "Colours:", **options, logit_bias={brace: 20})
+    (answered,) = both_ways(reciting, "Colours:", **options)
     assert isinstance(answered.message.parsed, Verdict)
     assert not answered.message.tool_calls
 
