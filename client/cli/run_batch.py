@@ -1,14 +1,54 @@
-"""`hotloop run-batch`."""
+"""`hotloop run-batch`: answers a file of requests in OpenAI's batch format."""
 
 import argparse
+from typing import Any
 
-USAGE = "hotloop run-batch [options]"
-SUMMARY = "Not written yet."
+from hotloop.client.cli import flags, serve
+from hotloop.client.server.web.settings import Settings
+from hotloop.protocol.errors import ConfigError
+
+USAGE = "hotloop run-batch -i INPUT -o OUTPUT --model MODEL [options]"
+SUMMARY = "Answer a file of requests in OpenAI's batch format. Run it again to resume."
+
+_AS_FOR_SERVE = (
+    "served_model_name",
+    "tool_call_parser",
+    "reasoning_parser",
+    "default_chat_template_kwargs",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    group = parser.add_argument_group("batch")
+    file: dict[str, Any] = {"required": True, "metavar": "FILE"}
+    group.add_argument("-i", "--input-file", help="A request on each line; - is stdin.", **file)
+    group.add_argument("-o", "--output-file", help="An outcome on each line; - is stdout.", **file)
+    group.add_argument("--model", dest="model_flag", metavar="MODEL", help="The same as MODEL.")
+    earlier = group.add_mutually_exclusive_group()
+    earlier.add_argument("--overwrite", action="store_true", help="Start over instead of resuming.")
+    earlier.add_argument("--retry-failed", action="store_true", help="Run failed rows again.")
+    for name in _AS_FOR_SERVE:
+        text, how = serve._FLAGS[name]
+        group.add_argument("--" + name.replace("_", "-"), help=text, **how)
+    group.add_argument(
+        "--enable-auto-tool-choice", action="store_true", help="vLLM's flag. This is always so."
+    )
+    flags.add_engine_flags(parser)
+    (model,) = parser._get_positional_actions()
+    model.nargs, model.required = "?", False
 
 
 def run(options: argparse.Namespace) -> None:
-    raise NotImplementedError("hotloop run-batch is not written yet")
+    from hotloop.client.batch.job import run_batch  # the other commands need none of it
+
+    if (options.model is None) == (options.model_flag is None):
+        raise ConfigError("give one model, with --model MODEL")
+    options.model = options.model or options.model_flag
+    run_batch(
+        flags.engine_args(options),
+        Settings(**{name: getattr(options, name) for name in _AS_FOR_SERVE}),
+        options.input_file,
+        options.output_file,
+        options.overwrite,
+        options.retry_failed,
+    )

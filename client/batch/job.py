@@ -1,0 +1,63 @@
+"""One run of a batch: check the files, load the model if any row is left, and answer the rows."""
+
+import contextlib
+import gc
+
+import uvloop
+
+from hotloop.client.batch.files import BatchFiles
+from hotloop.client.batch.outcomes import Outcome
+from hotloop.client.batch.progress import Progress, report
+from hotloop.client.batch.runner import Runner
+from hotloop.client.server.engine import ServedEngine
+from hotloop.client.server.service import Service
+from hotloop.client.server.web.settings import Settings
+from hotloop.protocol.args import EngineArgs
+
+_ROWS_FOR_EACH_PLACE = 2
+"""So that a row is already waiting whenever a sequence ends."""
+
+
+def run_batch(
+    args: EngineArgs,
+    settings: Settings,
+    input_path: str,
+    output_path: str,
+    overwrite: bool = False,
+    retry_failed: bool = False,
+) -> None:
+    names = settings.served_model_name or [args.model]
+    with contextlib.ExitStack() as stack:
+        files = BatchFiles(stack, input_path, output_path, names, overwrite, retry_failed)
+        if files.done:
+            report(files, "resuming: ")
+        if files.done == files.total:
+            files.begin()
+        else:
+            with ServedEngine(args) as engine:
+                files.begin()  # only now, so that a model that fails to load costs no outcome
+                gc.freeze()
+                uvloop.run(_answer(engine, settings, names, files))
+        files.sync()
+        report(files, "finished: ")
+
+
+async def _answer(
+    engine: ServedEngine, settings: Settings, names: list[str], files: BatchFiles
+) -> None:
+    window = _ROWS_FOR_EACH_PLACE * engine.config.max_num_seqs * engine.config.data_parallel_size
+    service = Service(
+        engine,
+        names,
+        max(settings.max_num_queued_reqs, window),
+        tool_call_parser=settings.tool_call_parser,
+        reasoning_parser=settings.reasoning_parser,
+        default_chat_template_kwargs=settings.default_chat_template_kwargs,
+    )
+    with contextlib.closing(Progress(files)) as progress:
+
+        def record(outcome: Outcome) -> None:
+            files.write(outcome)
+            progress.advance()
+
+        await Runner(service, window, record).run(files.pending())
