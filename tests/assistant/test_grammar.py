@@ -25,6 +25,7 @@ from tests.assistant.support import (
     tool,
     vocabulary,
 )
+from tests.client.support import sentencepiece_tokenizer
 
 PERSON = closed(name={"type": "string", "maxLength": 8}, age={"enum": [1, 2]})
 AS_PERSON = StructuredOutputsParams(json=PERSON)
@@ -227,6 +228,16 @@ def test_a_model_that_loves_newlines_still_finishes_its_call(form):
     likes = words.encode("\n")
     reply = wander(words, plan, np.random.default_rng(0), lambda _: likes)
     assert words.read(plan, reply)[3] == "tool_calls"
+
+
+@each_format
+def test_a_sentencepiece_model_may_put_spaces_around_its_markers(form):
+    pretrained, (sign, write) = sentencepiece_tokenizer(), FORMATS[form]
+    pretrained.add_tokens(MARKERS, special_tokens=True)
+    words = Vocabulary(pretrained)
+    for choice in ("auto", "required"):
+        plan = words.plan(template(sign), tool_choice=choice)
+        assert words.reply(plan, " " + write([WEATHER]) + " ") == called(WEATHER)
 
 
 @pytest.mark.slow

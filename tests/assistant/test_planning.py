@@ -86,6 +86,11 @@ def test_a_plain_request_is_left_alone():
         ("tool_choice", "not in tools", {"tool_choice": named("get"), "tools": None}),
         ("tool_choice", "at least one tool", {"tool_choice": "required", "tools": []}),
         ("tool_choice", "needs a 'function'", {"tool_choice": {"type": "function"}}),
+        (
+            "structured_outputs",
+            "uniqueItems",
+            {"tool_choice": "required", "structured_outputs": StructuredOutputsParams(json=UNIQUE)},
+        ),
         ("tool_choice", "must be 'auto'", {"tool_choice": "any"}),
     ],
 )

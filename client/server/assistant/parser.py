@@ -1,8 +1,7 @@
 """Splits a reply into reasoning, content and calls. The result is the same however it arrives."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Iterable
 
 from hotloop.client.server.assistant.events import (
     CallArguments,
@@ -12,13 +11,12 @@ from hotloop.client.server.assistant.events import (
     Reasoning,
 )
 from hotloop.client.server.assistant.thinking import Thinking
-from hotloop.client.server.assistant.tools import Calls
+from hotloop.client.server.assistant.tools import NAME, Calls
 from hotloop.client.text.call_formats import Pattern
-
-T = TypeVar("T")
 
 _WHITESPACE = " \t\r\n"
 _VISIBLE = re.compile(r"[^ \t\r\n]|\Z")
+_SPELLED_NAME = re.compile(rf'[ \t\r\n]*("?(?:{NAME.pattern})?"?)')
 _JSON_SYNTAX = re.compile(r'["\\{}]')
 
 
@@ -112,15 +110,14 @@ class ReplyParser:
     def _open_call(self, lead_ins: list[Pattern]) -> bool:
         """Nothing is taken before the name is known, so a false start can still become content."""
         assert self._calls is not None
-        for lead_in in lead_ins:
-            start = _match(self._held, lead_in)
-            if start is not None and (found := _choose(self._held, self._calls.heads, start)):
-                name, end = found
-                self._events.append(CallStart(self._count, self._calls.format.new_id(), name))
-                self._count += 1
-                self._move(self._in_arguments, end - 1)
-                return True
-        return False
+        start = _match_any(self._held, lead_ins)
+        if start is None or (head := self._calls.head(self._held, start)) is None:
+            return False
+        name, end = head
+        self._events.append(CallStart(self._count, self._calls.format.new_id(), name))
+        self._count += 1
+        self._move(self._in_arguments, end)
+        return True
 
     def _in_arguments(self) -> None:
         end = self._arguments.scan(self._held)
@@ -129,8 +126,11 @@ class ReplyParser:
 
     def _tail(self) -> None:
         assert self._calls is not None
-        goes_on, end = _choose(self._held, self._calls.tails, 0) or (False, 0)
-        self._move(self._next_in_list if goes_on else self._after_call, end)
+        form = self._calls.format
+        if form.listed and (end := _match(self._held, (*form.tail, ","))):
+            self._move(self._next_in_list, end)
+        else:
+            self._move(self._after_call, _match(self._held, self._calls.last_tail) or 0)
 
     def _next_in_list(self) -> None:
         if not self._open_call([()]):
@@ -146,13 +146,22 @@ class _CallSyntax:
         bracket = ("[",) if form.listed else ()
         self.marked: list[Pattern] = [(opener, *bracket) for opener in form.openers]
         self.first = self.marked + ([bracket] if form.bare else [])
-        self.heads = {
-            (*head, "{"): tool.name for tool in calls.tools for head in form.heads(tool.name)
-        }
-        self.tails = {form.tail: False}
-        """Whether a list of calls goes on after each."""
-        if form.listed:
-            self.tails = {(*form.tail, ","): True, (*form.tail, "]"): False}
+        self._names = {form.spell(tool.name): tool.name for tool in calls.tools}
+        self._before_name = form.before_name
+        self._after_name = [(*pattern, "{") for pattern in form.after_name]
+        self.last_tail = (*form.tail, "]") if form.listed else form.tail
+
+    def head(self, text: str, position: int) -> tuple[str, int] | None:
+        """The tool's name, and where its arguments begin."""
+        if (start := _match_any(text, self._before_name, position)) is None:
+            return None
+        spelled = next(_SPELLED_NAME.finditer(text, start))
+        if spelled.end() == len(text):
+            raise _Incomplete
+        if (name := self._names.get(spelled[1])) is None:
+            return None
+        end = _match_any(text, self._after_name, spelled.end())
+        return None if end is None else (name, end - 1)
 
 
 class _ObjectScanner:
@@ -194,18 +203,10 @@ def _match(text: str, pattern: Pattern, position: int = 0) -> int | None:
     return position
 
 
-def _choose(text: str, patterns: Mapping[Pattern, T], position: int) -> tuple[T, int] | None:
-    """The value and the end of the pattern that matches. No pattern begins with another."""
-    incomplete = False
-    for pattern, value in patterns.items():
-        try:
-            if (end := _match(text, pattern, position)) is not None:
-                return value, end
-        except _Incomplete:
-            incomplete = True
-    if incomplete:
-        raise _Incomplete
-    return None
+def _match_any(text: str, patterns: Iterable[Pattern], position: int = 0) -> int | None:
+    """No pattern may begin with another, so one that is incomplete rules out the rest."""
+    ends = (_match(text, pattern, position) for pattern in patterns)
+    return next((end for end in ends if end is not None), None)
 
 
 def _first_marker(text: str, markers: Iterable[str]) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from hotloop.client.grammar import grammar_of
 from hotloop.client.server.assistant.grammar import ReplyGrammar
 from hotloop.client.server.assistant.parser import ReplyParser
 from hotloop.client.server.assistant.thinking import REASONING_PARSERS, Thinking, thinking_of
@@ -77,6 +78,8 @@ class Assistant:
         """`tools` and `tool_choice` are as a chat completion request gives them."""
         calls = self._calls(prompt_text, tools, tool_choice, parallel_tool_calls is not False)
         if calls and structured_outputs is not None:
+            if calls.required:  # no reply can be an answer, but a mistake in it is still refused
+                grammar_of(structured_outputs)
             calls = _beside_schema(calls)
         thinking = self._thinking and self._thinking.after(prompt_text, self._turn_header)
         if calls or (thinking and structured_outputs is not None):

@@ -21,7 +21,7 @@ TOOL_CALL_PARSERS = {
 MAX_TOOLS = 512
 
 # None of these characters needs escaping in JSON, or begins a marker.
-_NAME = re.compile(r"[\w.:/-]{1,128}")
+NAME = re.compile(r"[\w.:/-]{1,128}")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -85,7 +85,7 @@ def _read_tool(tool: Any) -> Tool:
         raise _bad("tools", "only tools of type 'function' are supported", tool)
     if not isinstance(function := tool.get("function"), Mapping):
         raise _bad("tools", "each needs a 'function' with a 'name'", tool)
-    if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
+    if not isinstance(name := function.get("name"), str) or not NAME.fullmatch(name):
         raise _bad("tools", "a name must be 1 to 128 letters, digits or any of _ - . : /", name)
     if not isinstance(strict := function.get("strict"), bool | None):
         raise _bad("tools", f"'strict' of {name!r} must be true or false", strict)
