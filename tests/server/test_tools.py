@@ -1,5 +1,7 @@
 """Tool calls and reasoning in chat completions, through the openai SDK."""
 
+import functools
+
 import openai
 import pytest
 
@@ -43,10 +45,10 @@ def test_a_call_can_be_demanded_by_name(reciting, name):
 
 def test_calls_can_be_required_forbidden_and_held_to_one(reciting):
     def reply(**options):
-        body = {"messages": user("Weather"), "tools": TOOLS, "max_tokens": 150, "seed": 1}
-        return reciting.ok(CHAT, **body, **options, logit_bias={opener: 100})["choices"][0]
+        body = {"messages": user("Weather"), "tools": TOOLS, "max_tokens": 100, "temperature": 0}
+        return reciting.ok(CHAT, **body, **options, logit_bias={opener: 100, end: -50})["choices"][0]
 
-    (opener,) = reciting.ok("/tokenize", prompt="<tool_call>")["tokens"]
+    opener, end = reciting.ok("/tokenize", prompt="<tool_call><|im_end|>")["tokens"]
     assert len(reply(tool_choice="required")["message"]["tool_calls"]) > 1
     single = reply(tool_choice="required", parallel_tool_calls=False)
     assert (len(single["message"]["tool_calls"]), single["finish_reason"]) == (1, "tool_calls")
@@ -68,8 +70,8 @@ def test_each_choice_streams_its_own_call_with_one_id_and_one_name(reciting):
 
 
 def test_a_call_that_is_cut_off_anywhere_ends_with_length(reciting):
-    options = {"model": "reciter", "messages": user("Weather"), "tools": TOOLS[1:], "seed": 1}
-    create = reciting.sdk.chat.completions.create
+    options = {"model": "reciter", "messages": user("Weather"), "tools": TOOLS[1:]}
+    create = functools.partial(reciting.sdk.chat.completions.create, temperature=0)
     for length in range(1, create(**options).usage.completion_tokens):
         assert create(**options, max_tokens=length).choices[0].finish_reason == "length"
         *_, last = create(**options, max_tokens=length, stream=True)
