@@ -45,7 +45,7 @@ class BatchFiles:
         self._path = output_path
         # Not closed with the rest: closing would wait for a thread that is reading from a pipe.
         raw = stack.enter_context(_open("input", input_path, "rb"))
-        self._source = io.BufferedReader(raw)
+        self._source: io.BufferedReader = io.BufferedReader(raw)
         self._output = stack.enter_context(_open("output", output_path, "ab"))
         status = os.fstat(self._output.fileno())
         if stat.S_ISREG(status.st_mode) and os.path.samestat(status, os.fstat(raw.fileno())):

@@ -27,7 +27,7 @@ MAX_ROW_BYTES = limits.MAX_BODY_BYTES
 _LEADING_ID = re.compile(r'\{\s*"custom_id"\s*:\s*"([^"\\\ud800-\udfff]{1,1024})"')
 _UNDECODABLE = "hotloop.mark"
 # A lone surrogate, which cannot be encoded again, so that the row is known to be damaged.
-codecs.register_error(_UNDECODABLE, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_UNDECODABLE, lambda error: ("\udcff", error.end))
 
 
 class _Label(msgspec.Struct):

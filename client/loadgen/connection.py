@@ -124,7 +124,7 @@ class _Connection(asyncio.Protocol):
 
     def __init__(self) -> None:
         self.heard = False
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
         self._ended: asyncio.Future[None] | None = None
         self._headers: dict[bytes, bytes] = {}
         self._now = 0.0
