@@ -36,7 +36,8 @@ def run_batch(
         else:
             with ServedEngine(args) as engine:
                 files.begin()  # only now, so that a model that fails to load costs no outcome
-                gc.freeze()
+                gc.freeze()  # or every collection would walk the tokenizer
+                stack.callback(gc.unfreeze)
                 uvloop.run(_answer(engine, settings, names, files))
         files.sync()
         report(files, "finished: ")
