@@ -21,9 +21,12 @@ def apply_rules_torch(logits: Tensor, rows: Tensor, state: RowState) -> None:
     device = logits.device
     (limited,) = state.ints(rows, col.HAS_ALLOWED).nonzero(as_tuple=True)
     if len(limited):
-        token = torch.arange(logits.shape[1], device=device)
-        bits = state.allowed[rows[limited]][:, token // 32] >> (token % 32) & 1
-        logits[limited] = logits[limited].masked_fill(bits == 0, -torch.inf)
+        # A byte of the mask looks up the ceilings of eight logits, far faster than shifting bits.
+        bits = torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device) & 1
+        ceilings = torch.where(bits == 1, torch.inf, -torch.inf)
+        for entry in limited.tolist():
+            octets = state.allowed[rows[entry]].view(torch.uint8).int()
+            logits[entry].clamp_(max=ceilings.index_select(0, octets).view(-1)[: logits.shape[1]])
 
     counts = state.ints(rows, col.NUM_RULES)
     if not (most := int(counts.max())):

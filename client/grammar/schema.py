@@ -7,6 +7,7 @@ are narrowed or refused here.
 import json
 import re
 import reprlib
+from decimal import Decimal
 from typing import Any
 
 from hotloop.protocol import validate
@@ -31,7 +32,9 @@ _NO_CONSTRAINT: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
     "propertyNames": (True, {}, {"type": "string"}),
 }
-_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_BOUNDS = (("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -1))
+"""Each with the direction in which the allowed numbers lie."""
+_NEXT_TO_ZERO = 1e-22
 
 
 def json_rule(schema: Any, field: str, whitespace: str = WHITESPACE, closed: bool = False) -> str:
@@ -80,16 +83,32 @@ def _narrow(schema: Any, closed: bool) -> Any:
             continue
         if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
             value = {name: _narrow(part, closed) for name, part in value.items()}
-        elif key in _BOUNDS and _is_huge(value):
-            if value * _BOUNDS[key] < 0:
-                raise ValueError(f"{key} of {value} leaves no number within 2**53 of zero")
-            value = _BOUNDS[key] * _EXACT
         elif key not in _DATA:
             value = _narrow(value, closed)
         narrowed[key] = value
+    for bound in _BOUNDS:
+        _make_inclusive(narrowed, *bound)
     if closed and narrowed.keys() & {"properties", "patternProperties"}:
         narrowed.setdefault("additionalProperties", False)
     return narrowed
+
+
+def _make_inclusive(schema: dict[str, Any], key: str, exclusive: str, inward: int) -> None:
+    """llguidance lets some excluded bounds through, and numbers that round to them when read."""
+    if schema.get(exclusive) is True and key in schema:  # as draft 4 writes it
+        schema[exclusive] = schema.pop(key)
+    limits = []
+    for name in (key, exclusive):
+        if type(value := schema.get(name)) not in (int, float):
+            continue
+        value = inward * max(inward * schema.pop(name), -_EXACT)
+        if inward * value >= _EXACT:
+            raise ValueError(f"{name} of {value} leaves no number within 2**53 of zero")
+        if name == exclusive or _is_inexact(value):
+            value = float(f"{value + inward * (abs(value) * 1e-14 or _NEXT_TO_ZERO):.15g}")
+        limits.append(value)
+    if limits:
+        schema.setdefault(key, max(limits, key=lambda limit: inward * limit))
 
 
 def _refuse_inexact(schema: dict[str, Any]) -> None:
@@ -97,8 +116,8 @@ def _refuse_inexact(schema: dict[str, Any]) -> None:
         raise ValueError("x-guidance is not supported, since it can switch keywords off")
     for key in ("const", "enum"):
         for value in _leaves(schema.get(key)):
-            if _is_huge(value):
-                raise ValueError(f"{key} holds {value}, but numbers are exact only up to 2**53")
+            if _is_inexact(value):
+                raise ValueError(f"{key} holds {value}, which has too many digits to match exactly")
             if isinstance(value, str) and _UNWRITABLE.search(value):
                 raise ValueError(f"{key} holds a control character in {reprlib.repr(value)}")
     for key in ("pattern", "patternProperties"):
@@ -114,8 +133,14 @@ def _refuse_inexact(schema: dict[str, Any]) -> None:
         )
 
 
-def _is_huge(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) > _EXACT
+def _is_inexact(value: Any) -> bool:
+    """Whether llguidance may misread a number: it divides its digits by a power of ten."""
+    if type(value) is not float:
+        return type(value) is int and abs(value) > _EXACT
+    _, digits, exponent = Decimal(repr(value)).as_tuple()
+    if not isinstance(exponent, int):
+        raise ValueError(f"{value} is not a number in JSON")
+    return max(abs(value), int("".join(map(str, digits)))) > _EXACT or exponent < -22
 
 
 def _leaves(value: Any) -> list[Any]:

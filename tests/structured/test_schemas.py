@@ -129,6 +129,22 @@ def test_a_declared_key_cannot_be_respelled_to_escape_its_schema(llm):
     assert any("\\" in text for text in texts) and not any("\\u" in text for text in texts)
 
 
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"exclusiveMinimum": 0, "maximum": 0.5},
+        {"minimum": -0.5, "exclusiveMaximum": 0},
+        {"minimum": 0.5, "exclusiveMaximum": 1},
+    ],
+)
+def test_an_excluded_bound_is_not_reached_even_by_rounding(llm, bounds):
+    schema = {"type": "number"} | bounds
+    zero, nine, end = llm.get_tokenizer().convert_tokens_to_ids(["0", "9", "<|end|>"])
+    for bias, least in (({end: 100.0, zero: 50.0}, 0), ({end: 100.0, nine: 50.0}, 25)):
+        (output,) = complete(llm, {"json": schema}, logit_bias=bias, min_tokens=least)
+        jsonschema.validate(json.loads(output.text), schema)
+
+
 class Cat(pydantic.BaseModel):
     kind: Literal["cat"]
     lives: int = pydantic.Field(ge=1, le=9)
