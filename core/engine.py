@@ -40,7 +40,8 @@ class EngineCore:
 
     def step(self) -> None:
         """Launch the next batch before reading the last one's tokens."""
-        self._queue_compiled()
+        if self.grammars.compiling:
+            self._queue_compiled()
         if batch := self.scheduler.plan():
             self.executor.forward(batch.plan)
             while self.grammars.need_tokens(batch):

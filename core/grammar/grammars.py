@@ -43,6 +43,10 @@ class Grammars:
         """Empty unless some request has a grammar, which spares other steps a search."""
         self._was_slow, self._since_audit = False, _STEPS_BETWEEN_AUDITS
 
+    @property
+    def compiling(self) -> bool:
+        return bool(self._jobs)
+
     def queue(self, request: Request) -> None:
         """Let a new request wait for a row: now, or once its grammar has compiled."""
         if request.grammar is None:
@@ -83,7 +87,8 @@ class Grammars:
 
     def need_tokens(self, batch: Batch) -> bool:
         """Whether one of the batch's masks depends on a token that is still in flight."""
-        return any(len(run.request.tokens) < run.length - 1 for run, _ in self._constrained(batch))
+        runs = self._constrained(batch)
+        return bool(runs) and any(len(run.request.tokens) < run.length - 1 for run, _ in runs)
 
     def masks(self, batch: Batch) -> Masks | None:
         if not (runs := self._constrained(batch)):
@@ -110,8 +115,11 @@ class Grammars:
         self._compiler.shutdown()
 
     def _constrained(self, batch: Batch) -> list[tuple[Run, Constraint]]:
-        runs = batch.sampled if self._constraints else ()
-        return [(run, c) for run in runs if (c := run.request.constraint) and not run.ended]
+        if not self._constraints:
+            return []
+        return [
+            (run, c) for run in batch.sampled if (c := run.request.constraint) and not run.ended
+        ]
 
     def _fill_and_audit(self, runs: list[tuple[Run, Constraint]], bits: np.ndarray) -> None:
         """Build the masks one at a time, to find out whose are too slow."""

@@ -140,8 +140,8 @@ def test_a_declared_key_cannot_be_respelled_to_escape_its_schema(llm):
 def test_an_excluded_bound_is_not_reached_even_by_rounding(llm, bounds):
     schema = {"type": "number"} | bounds
     zero, nine, end = llm.get_tokenizer().convert_tokens_to_ids(["0", "9", "<|end|>"])
-    for bias, least in (({end: 100.0, zero: 50.0}, 0), ({end: 100.0, nine: 50.0}, 25)):
-        (output,) = complete(llm, {"json": schema}, logit_bias=bias, min_tokens=least)
+    for bias in ({end: 100.0, zero: 50.0}, {nine: 100.0, end: 50.0}):
+        (output,) = complete(llm, {"json": schema}, logit_bias=bias, max_tokens=40)
         jsonschema.validate(json.loads(output.text), schema)
 
 
