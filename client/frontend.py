@@ -14,14 +14,13 @@ from hotloop.client.fleet import calls
 from hotloop.client.fleet.introduction import load_tokenizer
 from hotloop.client.prompts import TokensPrompt
 from hotloop.client.session import Session
-from hotloop.client.supervisor import Supervisor, checked
 from hotloop.client.text.chat import ChatFormat, Conversation
 from hotloop.client.text.tokenizer import Tokenizer
 from hotloop.client.transport.address import check_address, client_options
 from hotloop.client.transport.base import Transport
 from hotloop.client.transport.dealer import DealerTransport
 from hotloop.client.transport.in_process import InProcessTransport
-from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.args import EngineArgs, checked
 from hotloop.protocol.errors import ConfigError, EngineDeadError
 from hotloop.protocol.messages import (
     CallResult,
@@ -218,6 +217,8 @@ def _open(source: EngineArgs | Attachment) -> Transport:
         return DealerTransport(source.address, client_options(source.address, source.key))
     if not source.multiprocess:
         return InProcessTransport(source)
+    from hotloop.client.supervisor import Supervisor  # keeps `import hotloop` quick
+
     with contextlib.ExitStack() as on_failure:
         supervisor = on_failure.enter_context(Supervisor(source, private=True))
         transport = DealerTransport(supervisor.address, {}, supervisor)

@@ -1,7 +1,6 @@
 """`Supervisor`: starts an engine's cores, restarts those that die or hang, and admits clients."""
 
 import contextlib
-import dataclasses
 import math
 import os
 import shutil
@@ -18,7 +17,7 @@ from hotloop.client.fleet.desk import Desk
 from hotloop.client.fleet.introduction import introduce
 from hotloop.client.fleet.replica import Replica
 from hotloop.client.transport import address as addresses
-from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.args import EngineArgs, checked
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.endpoint import Endpoint
 from hotloop.protocol.errors import ConfigError, EngineDeadError
@@ -173,13 +172,6 @@ class Supervisor:
             replica.stop()
         self._started.set()
         self._ended.set()
-
-
-def checked(engine_args: EngineArgs) -> EngineArgs:
-    """A copy, which checks the fields that were assigned since the arguments were made."""
-    if not isinstance(engine_args, EngineArgs):
-        raise ConfigError(f"engine_args must be hotloop's EngineArgs, got {engine_args!r}")
-    return dataclasses.replace(engine_args)
 
 
 def _remove(path: str) -> None:

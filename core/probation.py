@@ -15,17 +15,22 @@ from hotloop.protocol.messages import (
 )
 from hotloop.protocol.supervision import OnTrial
 
+_TRIAL_STEPS = 4
+"""A crash can take the last token or two with it, and the client must see that there was one."""
+
 
 class Probation:
-    """A suspect is on trial from when the core gets it until its next token.
+    """A suspect is on trial from when the core gets it until it has given a few tokens.
 
-    Other requests keep their places in line, or each suspect would wait behind all of them.
+    Other new requests wait their turn too. They could be the real cause of a crash, and each
+    suspect would have to wait behind all of them.
     """
 
     def __init__(self, core: EngineCore, announce: Callable[[OnTrial], None]) -> None:
         self._core = core
         self._announce = announce
         self.on_trial: tuple[bytes, int] | None = None
+        self._steps_left = 0
         self._line: deque[tuple[bytes, NewRequest, int | None]] = deque()
 
     def handle(self, client: bytes, message: ClientMessage) -> None:
@@ -33,7 +38,7 @@ class Probation:
             case Retry(request, ticket):
                 self._line.append((client, request, ticket))
                 self._advance()
-            case Submit(requests) if self._line:
+            case Submit(requests) if self.on_trial:
                 self._line.extend((client, request, None) for request in requests)
             case Abort(ids) if self.on_trial:
                 self._core.handle(client, message)
@@ -47,11 +52,11 @@ class Probation:
         self._drop(lambda owner, _: owner == client)
 
     def observe(self, client: bytes, message: CoreMessage) -> None:
-        """End the trial if this message has news of its request."""
-        if isinstance(message, Outputs) and any(
-            (client, delta.id) == self.on_trial for delta in message.deltas
-        ):
-            self._acquit()
+        for delta in message.deltas if isinstance(message, Outputs) else ():
+            if (client, delta.id) == self.on_trial:
+                self._steps_left -= 1
+                if delta.finished or not self._steps_left:
+                    return self._acquit()
 
     def _drop(self, is_unwanted: Callable[[bytes, int], bool]) -> None:
         self._line = deque(each for each in self._line if not is_unwanted(each[0], each[1].id))
@@ -64,9 +69,9 @@ class Probation:
         self._advance()
 
     def _advance(self) -> None:
-        while self._line and not (self.on_trial and self._line[0][2] is not None):
+        while self._line and not self.on_trial:
             client, request, ticket = self._line.popleft()
             if ticket is not None:
-                self.on_trial = (client, request.id)
+                self.on_trial, self._steps_left = (client, request.id), _TRIAL_STEPS
                 self._announce(OnTrial(ticket))
             self._core.handle(client, Submit([request]))

@@ -124,6 +124,13 @@ class EngineArgs:
                 raise ConfigError(f"{name}={value} cannot be honoured with multiprocess=False")
 
 
+def checked(engine_args: object) -> EngineArgs:
+    """A copy, which checks the fields that were assigned since the arguments were made."""
+    if not isinstance(engine_args, EngineArgs):
+        raise ConfigError(f"engine_args must be hotloop's EngineArgs, got {engine_args!r}")
+    return dataclasses.replace(engine_args)
+
+
 @functools.cache
 def argument_types() -> dict[str, Any]:
     hints = typing.get_type_hints(EngineArgs, include_extras=True)

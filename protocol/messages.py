@@ -57,7 +57,7 @@ class Retry(Message):
 
     request: NewRequest
     ticket: int
-    """Random. Should the core die before this request's next token, its supervisor names this."""
+    """Random. The supervisor names it if the core dies just after taking this request in."""
 
 
 class Abort(Message):

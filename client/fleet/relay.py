@@ -8,6 +8,8 @@ from hotloop.client.transport.dealer import connect_to_core, send_frames
 from hotloop.protocol.endpoint import has_message
 from hotloop.protocol.supervision import Relayed
 
+_MOST_MESSAGES_AT_ONCE = 256
+
 
 class Relay:
     """Each client gets a connection of its own to each core, which treats it like any other."""
@@ -26,7 +28,9 @@ class Relay:
         send_frames(socket, frames)
 
     def from_core(self, socket: zmq.Socket) -> Iterator[tuple[bytes, Relayed, list[bytes]]]:
-        while socket in self.tunnels and has_message(socket):
+        for _ in range(_MOST_MESSAGES_AT_ONCE):
+            if socket not in self.tunnels or not has_message(socket):
+                return
             yield *self.tunnels[socket], socket.recv_multipart()
 
     def close(self, which: Callable[[bytes, int], bool]) -> None:

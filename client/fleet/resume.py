@@ -1,6 +1,6 @@
 """What becomes of the samples that a core held when it died: most resume, and a killer fails."""
 
-import secrets
+import os
 from collections.abc import Iterable
 
 import numpy as np
@@ -39,7 +39,7 @@ def record_crash(samples: Iterable[Sample], blamed: int | None, config: EngineCo
         samples = sorted(samples, key=lambda s: (s.submitted.priority, s.submitted.arrival_time))
     for position, sample in enumerate(samples):
         if (crashes := sample.crashes) is None or crashes.length != len(sample.token_ids):
-            crashes = sample.crashes = Crashes(len(sample.token_ids), secrets.randbits(63))
+            crashes = sample.crashes = Crashes(len(sample.token_ids), int.from_bytes(os.urandom(7)))
         # Those further back were still waiting, and a trial for each would take long.
         crashes.seen += position < config.max_num_seqs
         crashes.blamed += crashes.ticket == blamed

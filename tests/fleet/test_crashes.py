@@ -137,7 +137,7 @@ def test_a_long_step_is_neither_a_hang_nor_unhealthy(llm, tmp_path):
     for _ in range(10):
         llm.check_health(timeout=2)  # all are answered within that one step
         time.sleep(0.5)
-    marker.unlink()
+    marker.write_text("enough")
     assert llm.get_stats().generated_tokens and generations(llm) == before
     llm.llm_engine.abort_request("long")
 

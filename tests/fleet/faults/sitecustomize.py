@@ -22,11 +22,14 @@ def suffer(request):
         case ["sleep", marker] if once(marker):
             time.sleep(3600)
         case ["compute", marker] if once(marker):
-            while Path(marker).exists():
+            while not Path(marker).read_text():
                 sum(range(10_000))
 
 
 if "hotloop.core.process" in sys.orig_argv:
+    from msgspec.structs import replace
+
+    from hotloop.core import memory_plan
     from hotloop.core.engine import EngineCore
 
     def step(core, step=EngineCore.step):
@@ -34,4 +37,11 @@ if "hotloop.core.process" in sys.orig_argv:
         for run in core.scheduler.running:
             suffer(run.request)
 
-    EngineCore.step = step
+    def size_cache(args, config, memory, report, size_cache=memory_plan.size_cache):
+        """A file beside the checkpoint says for how many blocks this replica has memory."""
+        replica = sys.orig_argv[sys.orig_argv.index("--replica") + 1]
+        if (limit := Path(config.model.folder, f"blocks-{replica}")).exists():
+            memory = replace(memory, available=int(limit.read_text()) * memory.block)
+        return size_cache(args, config, memory, report)
+
+    EngineCore.step, memory_plan.size_cache = step, size_cache
