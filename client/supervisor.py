@@ -1,6 +1,7 @@
 """`Supervisor`: starts an engine's cores, restarts those that die or hang, and admits clients."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import shutil
@@ -66,6 +67,8 @@ class Supervisor:
                 replica.update()
             self._bell, self._ringer = map(resources.enter_context, socket.socketpair())
             shown, files = (args, {}) if private else introduce(args)
+            # MessagePack has no larger integers.
+            shown = dataclasses.replace(shown, seed=args.seed and args.seed % 2**64)
             welcome = Welcome(shown, files, [replica.address for replica in self._replicas], 0)
             options = addresses.server_options(self.address, key)
             endpoint: Endpoint[ToSupervisor] = Endpoint(

@@ -29,7 +29,9 @@ class Probation:
     def __init__(self, core: EngineCore, announce: Callable[[OnTrial], None]) -> None:
         self._core = core
         self._announce = announce
-        self.on_trial: tuple[bytes, int] | None = None
+        self.is_active = False
+        """While it is, the loop must call `admit` before each step and `observe` after."""
+        self._on_trial: tuple[bytes, int] | None = None
         self._steps_left = 0
         self._line: deque[tuple[bytes, NewRequest, int | None]] = deque()
 
@@ -37,10 +39,10 @@ class Probation:
         match message:
             case Retry(request, ticket):
                 self._line.append((client, request, ticket))
-                self._advance()
-            case Submit(requests) if self.on_trial:
+                self.is_active = True
+            case Submit(requests) if self.is_active:
                 self._line.extend((client, request, None) for request in requests)
-            case Abort(ids) if self.on_trial:
+            case Abort(ids) if self.is_active:
                 self._core.handle(client, message)
                 unwanted = set(ids)
                 self._drop(lambda owner, request_id: owner == client and request_id in unwanted)
@@ -51,27 +53,28 @@ class Probation:
         self._core.drop_client(client)
         self._drop(lambda owner, _: owner == client)
 
+    def admit(self) -> None:
+        """Pass requests to the core, up to and including the next suspect."""
+        while self._line and not self._on_trial:
+            client, request, ticket = self._line.popleft()
+            if ticket is not None:
+                self._on_trial, self._steps_left = (client, request.id), _TRIAL_STEPS
+                self._announce(OnTrial(ticket))
+            self._core.handle(client, Submit([request]))
+        self.is_active = self._on_trial is not None
+
     def observe(self, client: bytes, message: CoreMessage) -> None:
         for delta in message.deltas if isinstance(message, Outputs) else ():
-            if (client, delta.id) == self.on_trial:
+            if (client, delta.id) == self._on_trial:
                 self._steps_left -= 1
                 if delta.finished or not self._steps_left:
                     return self._acquit()
 
     def _drop(self, is_unwanted: Callable[[bytes, int], bool]) -> None:
         self._line = deque(each for each in self._line if not is_unwanted(each[0], each[1].id))
-        if self.on_trial and is_unwanted(*self.on_trial):
+        if self._on_trial and is_unwanted(*self._on_trial):
             self._acquit()
 
     def _acquit(self) -> None:
-        self.on_trial = None
+        self._on_trial = None
         self._announce(OnTrial(None))
-        self._advance()
-
-    def _advance(self) -> None:
-        while self._line and not self.on_trial:
-            client, request, ticket = self._line.popleft()
-            if ticket is not None:
-                self.on_trial, self._steps_left = (client, request.id), _TRIAL_STEPS
-                self._announce(OnTrial(ticket))
-            self._core.handle(client, Submit([request]))

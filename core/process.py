@@ -30,7 +30,7 @@ def busy_loop(core: EngineCore, endpoint: Endpoint[ClientMessage], lifeline: Lif
     """Read what has arrived, step, and send. With nothing to do, block on the socket."""
     probation = Probation(core, lifeline.send)
     while True:
-        if not core.has_work and not probation.on_trial:
+        if not core.has_work and not probation.is_active:
             lifeline.activity = "idle"
             endpoint.socket.poll()
             lifeline.activity = "stepping"
@@ -40,10 +40,12 @@ def busy_loop(core: EngineCore, endpoint: Endpoint[ClientMessage], lifeline: Lif
                     core.handle(client, request)
             else:
                 probation.handle(client, request)
+        if probation.is_active:
+            probation.admit()
         core.step()
         for client, message in core.take_messages():
             endpoint.send(client, message)
-            if probation.on_trial:
+            if probation.is_active:
                 probation.observe(client, message)
         for client in endpoint.take_gone():
             probation.drop_client(client)

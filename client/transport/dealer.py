@@ -123,7 +123,7 @@ class DealerTransport:
             if self.owned is not None:
                 self.owned.close()
         finally:
-            self._context.term()
+            self._context.destroy()  # a Ctrl-C in `link` can leave a socket that we never kept
 
     def _send(self, target: zmq.Socket, frames: list[bytes]) -> None:
         if target.closed:

@@ -101,7 +101,7 @@ def test_ten_kills_under_32_seeded_streams_change_no_output(tiny_chat, replicas)
 @pytest.fixture(scope="module")
 def llm(tiny_llama):
     with planted_faults():
-        engine = LLM(tiny_llama, hang_timeout=3, **IDS_ONLY)
+        engine = LLM(tiny_llama, hang_timeout=3, seed=2**70, **IDS_ONLY)
     with engine:
         yield engine
 

@@ -46,7 +46,9 @@ def test_a_call_can_be_demanded_by_name(reciting, name):
 def test_calls_can_be_required_forbidden_and_held_to_one(reciting):
     def reply(**options):
         body = {"messages": user("Weather"), "tools": TOOLS, "max_tokens": 100, "temperature": 0}
-        return reciting.ok(CHAT, **body, **options, logit_bias={opener: 100, end: -50})["choices"][0]
+        return reciting.ok(CHAT, **body, **options, logit_bias={opener: 100, end: -50})["choices"][
+            0
+        ]
 
     opener, end = reciting.ok("/tokenize", prompt="<tool_call><|im_end|>")["tokens"]
     assert len(reply(tool_choice="required")["message"]["tool_calls"]) > 1
