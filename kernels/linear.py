@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotloop.kernels import linear_tiles, runtime
+from hotloop.kernels.matmul_cpu import matmul_cpu
 from hotloop.kernels.matmul_few import FewTiles, matmul_few
 from hotloop.kernels.matmul_many import matmul_many
 from hotloop.kernels.matvec import MatvecTiles, matvec
@@ -42,7 +43,7 @@ def linear_torch(
         rows = add_norm_torch(x, norm, quantize=weight.scales is not None)
         x.pending = None
     if rows.scales is None:
-        y = F.linear(rows.values, weight.values, weight.bias)
+        y = matmul_cpu(rows.values, weight.values, weight.bias)
     else:
         y = F.linear(rows.values.float() * rows.scales[:, None], dequantize(weight))
         y = y if weight.bias is None else y + weight.bias

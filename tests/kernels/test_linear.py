@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from hotloop.kernels.linear import dequantize, linear, linear_torch, linear_triton
+from hotloop.kernels.matmul_cpu import matmul_cpu
 from hotloop.kernels.matmul_few import FewTiles
 from hotloop.kernels.matmul_many import ManyTiles
 from hotloop.kernels.matvec import MatvecTiles
@@ -144,3 +145,18 @@ def test_quantizing_matches_torch_and_survives_a_zero_row(dtype):
 def test_swiglu_matches_torch(dtype):
     gate_up = normal(3, 2 * 1100, dtype=dtype, scale=3)
     assert_near(swiglu_triton(gate_up), swiglu_torch(gate_up), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("tokens", [1, 2, 33])
+@pytest.mark.parametrize("inputs", [2, 70])
+def test_column_major_products_on_a_cpu_equal_double_precision(threads, tokens, inputs):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(tokens, inputs), torch.randn(inputs, 45).T, torch.randn(45)
+    exact, before = x.double() @ weight.double().T, torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        torch.testing.assert_close(matmul_cpu(x, weight, None), exact.float())
+        torch.testing.assert_close(matmul_cpu(x, weight, bias), (exact + bias).float())
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,28 @@
+"""float32 products on an x86 CPU, where `F.linear` is MKL, which is slow on AMD's processors."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+def matmul_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The same as `F.linear`. It is faster only for a column-major weight."""
+    if not (_X86 and x.is_cpu and x.dtype == torch.float32 and weight.stride(0) == 1):
+        return F.linear(x, weight, bias)
+    if len(x) != 1:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    # One token's product is a weighted sum of the weight's columns, which embedding_bag reads at
+    # the speed of memory. Each thread gets a bag.
+    columns, bags = _bags(weight.shape[1], torch.get_num_threads())
+    parts = torch.embedding_bag(weight.T, columns, bags, per_sample_weights=x[0])[0]
+    y = parts.sum(0, keepdim=True)
+    return y if bias is None else y.add_(bias)
+
+
+@functools.cache
+def _bags(inputs: int, count: int) -> tuple[Tensor, Tensor]:
+    return torch.arange(inputs), torch.arange(count) * inputs // count
