@@ -49,9 +49,9 @@ class MemoryReport(msgspec.Struct, frozen=True):
 
     weights: int
     working: int
-    """Request state, the largest step's activations, graphs and the device's own context."""
+    """Request state and the largest step's activations."""
     available: int
-    """What the KV cache could take right now, given other processes and `working`."""
+    """What the KV cache could take right now, given other processes, `working` and graphs."""
     block: int
     """One block of the KV pool."""
     max_blocks: int = 2**31

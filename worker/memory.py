@@ -14,7 +14,6 @@ from hotloop.worker.sampler import SLICE
 
 # What the driver holds for us is allowed for, not measured: free memory, the only gauge there
 # is, also moves whenever another process allocates.
-_CONTEXT_BYTES = 640 * 2**20
 _BYTES_PER_GRAPH = 2**20
 _SAFETY_BYTES = 256 * 2**20
 
@@ -35,10 +34,10 @@ def measure(runner: Runner, weights: int, held_before: int) -> MemoryReport:
     """held_before: what this process had reserved on the GPU before the model was loaded."""
     device, tokens = runner.device, runner.config.max_num_batched_tokens
     if device.type == "cuda":
-        transient = warmup.peak_bytes(runner) + graph_bytes(runner)
-        available = free_bytes(device) - transient - _SAFETY_BYTES
-        lasting = torch.cuda.memory_reserved(device) - held_before - weights
-        working = _CONTEXT_BYTES + lasting + transient
+        peak = warmup.peak_bytes(runner)
+        # As in vLLM, the CUDA context and the graphs lie outside gpu_memory_utilization.
+        available = free_bytes(device) - peak - graph_bytes(runner) - _SAFETY_BYTES
+        working = torch.cuda.memory_reserved(device) - held_before - weights + peak
     else:  # an estimate, since a trial would take seconds
         working = 4 * _logit_bytes(runner) + _activation_bytes(runner, tokens)
         available = free_bytes(device) - working

@@ -52,6 +52,17 @@ FAMILIES = {
     "qwen2": ("qwen2", _DECODER | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", _DECODER | {"head_dim": 32}),
     "mistral": ("mistral", _DECODER | {"sliding_window": None, "num_key_value_heads": 1}),
+    "granite": (
+        "granite",
+        _DECODER
+        | {
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.125,
+            "residual_multiplier": 0.4,
+            "logits_scaling": 1.5,
+            "rms_norm_eps": 0.05,
+        },
+    ),
     "gpt2": (
         "gpt2",
         {"vocab_size": VOCAB, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
