@@ -97,7 +97,7 @@ class RequestBuilder:
         samples = [Sample(0, first, options)]
         for index in range(1, options.n):
             params = replace(first.params, seed=_derive_seed(seed, index), prompt_logprobs=None)
-            sibling = replace(first, id=next(self._core_ids), params=params)
+            sibling = replace(first, id=next(self._core_ids), params=params, is_sibling=True)
             samples.append(Sample(index, sibling, options))
         return samples
 

@@ -32,7 +32,8 @@ class EngineCore:
         self.in_flight: deque[tuple[Batch, StepFuture]] = deque()
         self._deltas: Outbox = defaultdict(list)
         self._replies: list[tuple[bytes, messages.CoreMessage]] = []
-        self._log = StatsLog(self.stats) if self.config.log_stats else None
+        interval = self.config.log_interval
+        self._log = StatsLog(self.stats, interval, report) if interval else None
 
     @property
     def has_work(self) -> bool:
@@ -48,6 +49,7 @@ class EngineCore:
                 self._settle_oldest()
             self.in_flight.append((batch, self.executor.sample(self.grammars.masks(batch))))
             self.scheduler.totals.steps += 1
+            self.scheduler.metrics.step(self.config.max_num_batched_tokens - batch.budget)
         if self.in_flight and (not batch or len(self.in_flight) == self.depth):
             self._settle_oldest()
         if self._log:
@@ -58,10 +60,10 @@ class EngineCore:
             case messages.Submit(requests):
                 for request in requests:
                     self._submit(client, request)
-            case messages.Abort(ids):
+            case messages.Abort(ids, reason):
                 for request_id in ids:
                     if found := self.scheduler.requests.get((client, request_id)):
-                        self._drop(found)
+                        self._drop(found, reason)
             case messages.Call(call_id, operation):
                 try:
                     reply = messages.Reply(call_id, self._call(operation))
@@ -110,13 +112,14 @@ class EngineCore:
     def _submit(self, client: bytes, request: messages.NewRequest) -> None:
         try:
             if live := self.scheduler.requests.get((client, request.id)):
-                self._drop(live)  # its client could not tell the two apart
+                self._drop(live, "abort")  # its client could not tell the two apart
                 raise InvalidRequestError("id", f"{request.id} was sent while already in use")
             validate.check_request(request, self.config)
             if request.grammar and not self._has_tokenizer:
                 problem = "needs a tokenizer, but the engine has skip_tokenizer_init=True"
                 raise InvalidRequestError("structured_outputs", problem)
         except InvalidRequestError as error:
+            self.scheduler.metrics.refused()
             self._refuse(client, request.id, error)
         else:
             self.grammars.queue(self.scheduler.add(client, request))
@@ -125,11 +128,11 @@ class EngineCore:
         scheduler = self.scheduler
         busy = self.in_flight or scheduler.running or scheduler.waiting
         for request, error in self.grammars.collect(idle=not busy):
-            scheduler.remove(request)
+            scheduler.remove(request, "error")
             self._refuse(request.client, request.id, error)
 
-    def _drop(self, request: Request) -> None:
-        self.scheduler.remove(request)
+    def _drop(self, request: Request, reason: messages.FinishReason) -> None:
+        self.scheduler.remove(request, reason)
         self.grammars.forget(request)
 
     def _refuse(self, client: bytes, request_id: int, error: BaseException) -> None:
@@ -140,6 +143,8 @@ class EngineCore:
         match operation:
             case messages.GetStats():
                 return self.stats()
+            case messages.GetMetrics():
+                return self.scheduler.metrics.read(self.stats(), self.config.enable_prefix_caching)
             case messages.ResetPrefixCache(reset_running_requests):
                 # With no KV connector, this cache is all that reset_connector could reach.
                 return self.scheduler.reset_prefix_cache(reset_running_requests)

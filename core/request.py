@@ -11,6 +11,15 @@ if TYPE_CHECKING:
     from hotloop.core.grammar.constraint import Constraint
 
 
+@dataclass(slots=True)
+class Family:
+    """The samples of one prompt."""
+
+    size: int = 1
+    lengths: list[int] = field(default_factory=list)
+    """The output tokens of those that have finished."""
+
+
 class Request:
     """What survives preemption: the options and every confirmed token."""
 
@@ -36,8 +45,12 @@ class Request:
         self.block_keys: dict[int, list[bytes]] = {}
         """For each KV group, the prefix-cache keys computed so far."""
         self.prompt_logprobs: list[TokenLogprobs] = []
+        self.family = Family()
+        self.arrival_time = source.arrival_time
         self.queued_at = time.monotonic()
         self.admitted_at: float | None = None
+        self.first_token_at: float | None = None
+        self.last_token_at = 0.0
         self.num_cached_tokens = 0
         self.run: Run | None = None
 

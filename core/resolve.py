@@ -68,7 +68,7 @@ def resolve_config(
         logprobs_mode=args.logprobs_mode,
         max_logprobs=vocab if args.max_logprobs == -1 else min(args.max_logprobs, vocab),
         profiler=args.profiler_config,
-        log_stats=not args.disable_log_stats,
+        log_interval=None if args.disable_log_stats else args.stats_interval,
     )
 
 

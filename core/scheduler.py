@@ -5,11 +5,12 @@ import time
 
 from hotloop.core.batch import Batch
 from hotloop.core.kv_manager import KVManager, Prefix
+from hotloop.core.metrics import Metrics
 from hotloop.core.request import Request, Run
 from hotloop.core.stats import Totals
 from hotloop.core.waiting import WaitingQueue
 from hotloop.protocol.config import EngineConfig
-from hotloop.protocol.messages import NewRequest
+from hotloop.protocol.messages import FinishReason, NewRequest
 
 
 class Scheduler:
@@ -19,6 +20,7 @@ class Scheduler:
         self.config = config
         self.kv = KVManager(config)
         self.totals = Totals()
+        self.metrics = Metrics(config.max_model_len)
         self.requests: dict[tuple[bytes, int], Request] = {}
         self.waiting = WaitingQueue()
         self.running: list[Run] = []
@@ -32,10 +34,12 @@ class Scheduler:
         if self.config.scheduling_policy == "fcfs":
             request.rank = (0, 0.0, self.totals.requests)
         self.requests[client, request.id] = request
+        self.metrics.added(request, source.is_sibling)
         return request
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: Request, reason: FinishReason) -> None:
         """Forget a request that has finished or was aborted."""
+        self.metrics.ended(request, reason)
         del self.requests[request.client, request.id]
         if request.run:
             self.end(request.run)

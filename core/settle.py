@@ -1,5 +1,6 @@
 """Turns a step's sampled tokens into confirmed tokens, finished requests and client deltas."""
 
+import time
 from collections import defaultdict
 
 from hotloop.core.batch import Batch
@@ -22,7 +23,8 @@ def settle(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbo
         if not run.ended:
             run.request.prompt_logprobs += logprobs
 
-    kv, generated = scheduler.kv, 0
+    kv, metrics, now = scheduler.kv, scheduler.metrics, time.monotonic()
+    previous_times = []
     for index, (run, token) in enumerate(zip(batch.sampled, result.tokens, strict=True)):
         if run.ended:
             continue
@@ -31,12 +33,14 @@ def settle(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbo
         outbox[request.client].append(delta)
         if len(request.tokens) == request.prompt_len:
             delta.started = _started(request)
+            metrics.first_token(request, now)
         if token == NO_TOKEN:
             delta.finished = Finished("error", error=ErrorInfo.of(_why_no_token(request)))
-            scheduler.remove(request)
+            scheduler.remove(request, "error")
             continue
 
-        generated += 1
+        previous_times.append(request.last_token_at)
+        request.last_token_at = now
         request.tokens.append(token)
         delta.token_ids.append(token)
         if index in result.logprobs:
@@ -45,8 +49,9 @@ def settle(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbo
             kv.publish(run)
         if token in request.stop_ids or len(request.tokens) == request.max_len:
             delta.finished = _finished(request, token)
-            scheduler.remove(request)
-    scheduler.totals.generated_tokens += generated
+            scheduler.remove(request, delta.finished.reason)
+    metrics.next_tokens(previous_times, now)
+    scheduler.totals.generated_tokens += len(previous_times)
 
 
 def _started(request: Request) -> Started:

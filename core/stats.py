@@ -1,13 +1,11 @@
 """The core's running totals, and the periodic log line made from them."""
 
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hotloop.core.executor.base import Report
 from hotloop.protocol.messages import EngineStats
-
-LOG_EVERY_SECONDS = 10.0
 
 
 @dataclass(slots=True)
@@ -21,10 +19,10 @@ class Totals:
 
 
 class StatsLog:
-    """Writes the rates since its last line to standard error. Idle time does not count."""
+    """Reports the rates since its last line. Idle time does not count."""
 
-    def __init__(self, read: Callable[[], EngineStats]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[], EngineStats], interval: float, report: Report) -> None:
+        self._read, self._interval, self._report = read, interval, report
         self._last = read()
         self._seconds = 0.0
         self._busy_since: float | None = None
@@ -35,15 +33,14 @@ class StatsLog:
         if self._busy_since is not None:
             self._seconds += clock - self._busy_since
         self._busy_since = clock if busy else None
-        if (seconds := self._seconds) < LOG_EVERY_SECONDS:
+        if (seconds := self._seconds) < self._interval:
             return
         now, last = self._read(), self._last
         self._last, self._seconds = now, 0.0
-        print(
+        self._report(
             f"hotloop: {(now.prefill_tokens - last.prefill_tokens) / seconds:.0f} prompt and "
             f"{(now.generated_tokens - last.generated_tokens) / seconds:.0f} generated tokens/s, "
             f"{now.num_running} running, {now.num_waiting} waiting, "
             f"KV cache {1 - now.num_free_blocks / now.num_blocks:.0%} full, "
-            f"{now.preemptions - last.preemptions} preempted",
-            file=sys.stderr,
+            f"{now.preemptions - last.preemptions} preempted"
         )

@@ -17,7 +17,7 @@ LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "tempered_logprobs"
 SchedulingPolicy = Literal["fcfs", "priority"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 
-_SUPERVISED = ("data_parallel_size", "max_restarts", "hang_timeout")
+_SUPERVISED = ("data_parallel_size", "max_restarts", "hang_timeout", "stat_loggers")
 
 
 class ProfilerConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -90,7 +90,14 @@ class EngineArgs:
         30.0, "The seconds that a core may be frozen or stuck before it is restarted."
     )
     profiler_config: ProfilerConfig | None = _arg(None, "What start_profile records.")
-    disable_log_stats: bool = _arg(True, "Do not log a line of statistics every ten seconds.")
+    disable_log_stats: bool = _arg(True, "Do not log a line of statistics while busy.")
+    stat_loggers: list[str] | None = _arg(
+        None, "Each as MODULE:FACTORY, to make an object whose log method is given the metrics."
+    )
+    stats_interval: Annotated[float, msgspec.Meta(ge=0.01, le=1e6)] = _arg(
+        10.0, "The seconds between log lines, and between calls of the stat loggers."
+    )
+    otlp_traces_endpoint: str | None = _arg(None, "Where to send a span for each request.")
     multiprocess: bool = _arg(True, "Run the engine core in a process of its own.")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

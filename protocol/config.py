@@ -84,7 +84,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_logprobs: int = 20
     """Never more than the vocabulary, and never -1."""
     profiler: ProfilerConfig | None = None
-    log_stats: bool = False
+    log_interval: float | None = None
+    """The seconds between log lines, if there are to be any."""
     data_parallel_size: int = 1
     """The number of replicas. The other fields describe each one."""
 

@@ -8,6 +8,7 @@ import numpy as np
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.grammar import Grammar
+from hotloop.protocol.metrics import Measures
 from hotloop.protocol.params import TokenParams
 
 PROTOCOL_VERSION = 2
@@ -43,6 +44,8 @@ class NewRequest(msgspec.Struct, omit_defaults=True):
     arrival_time: float = 0.0
     """Orders requests of equal priority under the priority policy."""
     cache_salt: str | None = None
+    is_sibling: bool = False
+    """Whether it is a further sample of the request before it."""
     grammar: Grammar | None = None
     resumed: int = 0
     """How many of `prompt`'s last tokens are output that an earlier engine generated."""
@@ -64,6 +67,8 @@ class Abort(Message):
     """Drop these requests. There is no answer, and unknown ids are ignored."""
 
     ids: list[int]
+    reason: FinishReason = "abort"
+    """For the metrics: "stop" if they met a stop string."""
 
 
 class ResetPrefixCache(Message):
@@ -77,6 +82,10 @@ class GetStats(Message):
     """The result is an `EngineStats`."""
 
 
+class GetMetrics(Message):
+    """The result is a `Measures`."""
+
+
 class StartProfile(Message):
     prefix: str | None = None
 
@@ -86,7 +95,7 @@ class StopProfile(Message):
 
 
 WorkerOperation = StartProfile | StopProfile
-Operation = ResetPrefixCache | GetStats | WorkerOperation
+Operation = ResetPrefixCache | GetStats | GetMetrics | WorkerOperation
 
 
 class Call(Message):
@@ -177,7 +186,7 @@ class EngineStats(msgspec.Struct, frozen=True, tag=True):
     preemptions: int
 
 
-CallResult = bool | str | EngineStats | None
+CallResult = bool | str | EngineStats | Measures | None
 
 
 class Reply(Message):

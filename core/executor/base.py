@@ -9,7 +9,7 @@ from hotloop.protocol.messages import CallResult, WorkerOperation
 from hotloop.protocol.plan import Masks, StepPlan, StepResult
 
 Report = Callable[[str], None]
-"""Shows the user a line about start-up."""
+"""Shows the user a line about start-up, or of statistics."""
 
 
 class StepFuture(Protocol):

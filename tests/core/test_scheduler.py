@@ -132,7 +132,7 @@ def test_an_id_sent_twice_ends_with_one_error():
 
 
 @pytest.mark.parametrize("disabled", [False, True])
-def test_statistics_are_logged_every_ten_busy_seconds_if_asked(disabled, monkeypatch, capsys):
+def test_statistics_are_logged_every_ten_busy_seconds_if_asked(disabled, monkeypatch):
     now = 0.0
     monkeypatch.setattr(stats.time, "monotonic", lambda: now)
     harness = Harness(disable_log_stats=disabled, async_scheduling=False, max_num_seqs=1)
@@ -142,7 +142,7 @@ def test_statistics_are_logged_every_ten_busy_seconds_if_asked(disabled, monkeyp
     for _ in range(50):
         now += 0.25
         harness.step()
-    lines = capsys.readouterr().err.splitlines()
+    lines = [line for line in harness.reports if "tokens/s" in line]
     assert len(lines) == (not disabled)
     assert disabled or "10 prompt and 4 generated tokens/s, 1 running, 1 waiting" in lines[0]
 

@@ -1,0 +1,82 @@
+"""Stat loggers: the operator's own objects, which are handed the engine's metrics at intervals."""
+
+import contextlib
+import logging
+import pkgutil
+import threading
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from hotloop.client.fleet.calls import Replies, results_of
+from hotloop.client.session import Session
+from hotloop.client.telemetry.metrics import Metric, name_measures
+from hotloop.client.transport.base import Transport
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.errors import ConfigError, EngineDeadError
+from hotloop.protocol.messages import GetMetrics
+
+_log = logging.getLogger(__name__)
+_EXIT_SECONDS = 5
+
+
+class StatLogger(Protocol):
+    def log(self, metrics: list[Metric]) -> None:
+        """Called on a thread of its own, with what `get_metrics` would return."""
+
+
+StatLoggerFactory = Callable[[EngineArgs], StatLogger]
+
+
+def make_loggers(args: EngineArgs, factories: Sequence[StatLoggerFactory]) -> list[StatLogger]:
+    loggers = []
+    for source in [*(args.stat_loggers or ()), *factories]:
+        try:
+            logger = (pkgutil.resolve_name(source) if isinstance(source, str) else source)(args)
+        except Exception as error:
+            raise ConfigError(f"stat_loggers: {source!r} cannot be made: {error!r}") from error
+        if not callable(getattr(logger, "log", None)):
+            raise ConfigError(f"stat_loggers: {source!r} made {logger!r}, which has no log method")
+        loggers.append(logger)
+    return loggers
+
+
+class Monitor:
+    """A client of its own, so that it keeps time whether or not any other client is listening."""
+
+    def __init__(self, transport: Transport, args: EngineArgs, loggers: list[StatLogger]) -> None:
+        self._session, self._args, self._loggers = Session(transport), args, loggers
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="hotloop-stats", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._session.transport.hang_up()
+        if self._thread is not threading.current_thread():
+            self._thread.join(_EXIT_SECONDS)
+
+    def _run(self) -> None:
+        with contextlib.closing(self._session) as session:
+            try:
+                config = session.handshake()
+            except Exception:
+                return  # whoever started the engine is told why it failed
+            with contextlib.suppress(EngineDeadError):
+                while not self._closing.wait(self._args.stats_interval):
+                    measures = results_of(self._ask())
+                    self._log(name_measures(measures, session.restarts, config, self._args.model))
+
+    def _ask(self) -> Replies:
+        answers: list[Replies] = []
+        self._session.poll()
+        self._session.call(GetMetrics(), answers.append, waits=False)
+        while not answers:
+            self._session.wait()
+        return answers[0]
+
+    def _log(self, metrics: list[Metric]) -> None:
+        for logger in self._loggers:
+            try:
+                logger.log(metrics)
+            except Exception:
+                _log.exception("the stat logger %r failed", logger)
