@@ -65,7 +65,7 @@ def _check_options(
     if args.peer_path and not args.peer_path.is_dir():
         raise ValueError(f"--peer-path {args.peer_path} is not a folder")
     path = [str(args.peer_path)] if args.peer_path else []
-    for peer in set(engines) & set(PEERS):
+    for peer in set(engines) - {"hotloop", "server"}:
         if not (PathFinder.find_spec(peer, path) or find_spec(peer)):
             raise ValueError(f"{peer} cannot be imported; give --peer-path, or --engines hotloop")
 

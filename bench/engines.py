@@ -1,6 +1,11 @@
 """The engines under test, behind one interface. Each imports its package only when it starts."""
 
 import importlib
+import json
+import re
+import subprocess
+import sys
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -116,6 +121,50 @@ class Vllm(BatchingEngine):
         }
 
 
+class Server(Engine):
+    """`hotloop serve`, with a connection and a stream of text for each request."""
+
+    def __init__(self, model: str, device: str, settings: dict[str, Any]) -> None:
+        command = [sys.executable, "-m", "hotloop", "serve", model, "--port=0"]
+        command += [_flag(*setting) for setting in ({"device": device} | settings).items()]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        assert (log := self.process.stderr) is not None
+        for line in log:
+            sys.stderr.write(line)
+            if found := re.search(r"serving .* at (\S+)$", line):
+                self.url = found[1]
+                threading.Thread(target=sys.stderr.writelines, args=[log], daemon=True).start()
+                return
+        raise RuntimeError(f"the server ended with status {self.process.wait()}")
+
+    def generate(self, prompts: Prompts, lengths: Sequence[int], **sampling: Any) -> Batch:
+        from hotloop.client.loadgen import send_requests
+
+        options = {"temperature": 0.0, "ignore_eos": True} | sampling
+        pairs = zip(prompts, lengths, strict=True)
+        timings = send_requests(
+            self.url, [options | {"prompt": ids, "max_tokens": length} for ids, length in pairs]
+        )
+        if error := next((timing.error for timing in timings if timing.error), None):
+            raise RuntimeError(error)
+        seconds, cached = max(t.end for t in timings), sum(t.cached_tokens for t in timings)
+        return Batch(seconds, [timing.output_tokens for timing in timings], cached)
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+    def close(self) -> None:
+        self.process.terminate()
+        self.process.wait()
+
+
+def _flag(name: str, value: Any) -> str:
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
+
+
 class Transformers(Engine):
     """One `generate` call on a left-padded batch, which runs as long as its longest request."""
 
@@ -151,8 +200,9 @@ class Transformers(Engine):
         return {"attention": self.model.config._attn_implementation}
 
 
-ENGINES: dict[str, type[Hotloop | Vllm | Transformers]] = {
+ENGINES: dict[str, type[Hotloop | Server | Vllm | Transformers]] = {
     "hotloop": Hotloop,
+    "server": Server,
     "vllm": Vllm,
     "transformers": Transformers,
 }

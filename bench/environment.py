@@ -19,6 +19,7 @@ _IMPORTS = {
         "import torch, triton.compiler",
         "from transformers import PreTrainedTokenizerFast",
     ],
+    "server": ["import hotloop.client.server.web.run, hotloop.core.executor.local"],
     "vllm": [
         "from vllm import LLM",
         "import vllm.v1.engine.core, vllm.v1.worker.gpu_worker, vllm.v1.worker.gpu.model_runner",
@@ -45,7 +46,7 @@ class Environment:
         # Without byte code, most of a start would be Python compiling torch.
         self.variables.pop("PYTHONDONTWRITEBYTECODE", None)
         self.variables.setdefault("PYTHONPYCACHEPREFIX", str(ROOT / "build" / "bytecode"))
-        if engine == "hotloop":
+        if engine in ("hotloop", "server"):
             self._prepend_path(ROOT)
         else:
             self._hide_checkout(scratch / f"{engine}-imports")

@@ -27,7 +27,7 @@ def plan_starts(
     """Raises `ValueError` for a workload that the shape or the overrides cannot run."""
     base = {
         "load_format": "dummy",
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": engine != "server",
         "dtype": "bfloat16" if device == "cuda" else "float32",
         "max_model_len": min(CONTEXT, shape.max_positions),
     } | overrides

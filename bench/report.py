@@ -10,7 +10,12 @@ from bench.results import Figure, Record
 from bench.workloads import WORKLOADS
 
 OURS = "hotloop"
-TITLES = {"hotloop": "Hotloop", "vllm": "vLLM", "transformers": "transformers"}
+TITLES = {
+    "hotloop": "Hotloop",
+    "server": "hotloop serve",
+    "vllm": "vLLM",
+    "transformers": "transformers",
+}
 
 
 class Setup(NamedTuple):

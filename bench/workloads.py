@@ -207,7 +207,7 @@ class Workload:
     measure: Callable[[Trial, int], list[Figure]] | None
     """None for a workload that times the start of the process itself."""
     repeats: int = 3
-    engines: tuple[str, ...] = ("hotloop", "vllm", "transformers")
+    engines: tuple[str, ...] = ("hotloop", "server", "vllm", "transformers")
     context: int = 2048
     """The most tokens that one of its requests holds."""
     tokenizer: bool = False

@@ -47,6 +47,16 @@ def installed_byte_code(monkeypatch):
     monkeypatch.setenv("PYTHONPYCACHEPREFIX", "")
 
 
+def test_the_server_is_measured_over_http(tiny_llama, tmp_path):
+    run = Run(Shape.load(tiny_llama), CPU, "", 1, tmp_path / "results.jsonl", None, None)
+    run.out.touch()
+    run.measure("server", plan_starts("server", run.shape, "cpu", ["mixed32"], {}, 0))
+    (record,) = run.records()
+    assert (record.engine, record.workload, record.error) == ("server", "mixed32", None)
+    assert record.figure.median > 0
+    assert not record.settings["skip_tokenizer_init"]
+
+
 def test_one_command_measures_hotloop_beside_transformers(tiny_llama, tmp_path):
     out = tmp_path / "results.jsonl"
     workloads = ["batch1", "startup", "largest_batch", "load", "detokenize"]
