@@ -47,6 +47,20 @@ class TextGeneration(Generation):
         # True is the default, and like it adds nothing to token ids.
         add_special_tokens = False if request.add_special_tokens is False else None
         self._build(request, prompts, self._settings(), add_special_tokens)
+        self._check_repeats()
+
+    def _check_repeats(self) -> None:
+        """These cost the engine next to nothing, so nothing else would bound the reply's size."""
+        request, top = self._request, self._params.prompt_logprobs
+        asking = [name for name in ("echo", "return_token_ids") if getattr(request, name)]
+        asking += [] if request.prompt_logprobs is None else ["prompt_logprobs"]
+        count = self._prompt_tokens * self._n * (1 + (top or 0))
+        if asking and count > limits.MAX_REPEATED:
+            raise InvalidRequestError(
+                asking[0],
+                f"the reply would repeat {count} prompt tokens and logprobs over all its choices; "
+                f"the limit is {limits.MAX_REPEATED}",
+            )
 
     def _settings(self) -> dict[str, Any]:
         request = self._request

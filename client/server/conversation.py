@@ -73,7 +73,12 @@ class Template:
             | (request.chat_template_kwargs or {}),
         )
         template = chat.arguments["chat_template"]
-        return chat.render([_normalize(message, template) for message in request.messages or ()])
+        text = chat.render([_normalize(message, template) for message in request.messages or ()])
+        try:
+            text.encode()
+        except UnicodeEncodeError:  # from the JSON in a call's arguments
+            raise InvalidRequestError("messages", "hold a lone surrogate") from None
+        return text
 
     def _for_effort(self, effort: Effort | None) -> dict[str, Any]:
         if effort is None:

@@ -31,7 +31,9 @@ class ServedEngine(AsyncLLM):
         return self._tokenizer
 
     def check_alive(self) -> None:
-        self._session.check_alive()
+        """From now on, the running loop hears of the engine's end even while it has no requests."""
+        self._driver.attach()
+        self._driver.poll_soon()
 
     def build(
         self,

@@ -26,7 +26,8 @@ class ApiError(HotloopError):
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
-        super().__init__(message)
+        # JSON inside a JSON string can hold a lone surrogate, which could not be sent back.
+        super().__init__(message.encode(errors="backslashreplace").decode())
         self.status = status
         self.param = param
         self.code = code

@@ -7,3 +7,5 @@ MAX_PROMPTS = 2048
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_REQUEST_ID = 256
+MAX_REPEATED = 2**22
+"""Prompt tokens that a completion sends back, counting each sample's copy and each logprob."""

@@ -7,16 +7,21 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_THREADS = 4
-_INLINE_WEIGHT = 4096
+INLINE_WEIGHT = 4096
+"""Work up to this weight takes a millisecond or two, and runs on the loop."""
+_HEAVY_WEIGHT = 2**20
 
 
 class Offload:
+    """Lighter work never waits behind heavier, and few of the heaviest hold memory at once."""
+
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="hotloop-text")
+        self._medium = ThreadPoolExecutor(4, thread_name_prefix="hotloop-text")
+        self._heavy = ThreadPoolExecutor(2, thread_name_prefix="hotloop-long-text")
 
     async def run(self, weight: int, work: Callable[[], T]) -> T:
-        """weight: the cost, in bytes of text to tokenize. Light work never waits behind heavy."""
-        if weight <= _INLINE_WEIGHT:
+        """weight: the cost, in bytes of text to tokenize."""
+        if weight <= INLINE_WEIGHT:
             return work()
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        threads = self._heavy if weight > _HEAVY_WEIGHT else self._medium
+        return await asyncio.get_running_loop().run_in_executor(threads, work)

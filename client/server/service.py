@@ -2,7 +2,6 @@
 
 import contextlib
 import reprlib
-import sys
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from hotloop.client.server.conversation import Template
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.errors import ApiError
 from hotloop.client.server.generation import Generation, Origin, Stream
-from hotloop.client.server.offload import Offload
+from hotloop.client.server.offload import INLINE_WEIGHT, Offload
 from hotloop.client.server.parsing import Parser, RequestT
 from hotloop.client.server.replies import ModelCard, ModelList
 from hotloop.client.server.requests import (
@@ -117,9 +116,9 @@ class Service:
 
 def _weight(request: ModelRequest) -> int:
     """What preparing it costs, in bytes of text to tokenize."""
-    if any(getattr(request, field, None) for field in _GRAMMAR_FIELDS):
-        return sys.maxsize  # a short grammar can take long to check
     size = len(msgspec.json.encode(request))
+    if any(getattr(request, field, None) for field in _GRAMMAR_FIELDS):
+        return INLINE_WEIGHT + size  # even a short grammar can take long to check
     if isinstance(request, CompletionRequest) and not request.bad_words:
         has_text = any(isinstance(prompt, str) for prompt in prompts_of(request))
         return size if has_text else size // _JSON_DISCOUNT

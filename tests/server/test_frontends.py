@@ -1,6 +1,7 @@
 """Several frontends on one port, and frontends of an engine that runs by itself."""
 
 import contextlib
+import functools
 import json
 import re
 import signal
@@ -28,8 +29,14 @@ KEY = "the engine's own secret"
 
 @pytest.fixture(scope="module")
 def engine(chat_model, tmp_path_factory):
+    with running_engine(tmp_path_factory.mktemp("engine"), chat_model) as running:
+        yield running
+
+
+@contextlib.contextmanager
+def running_engine(folder, chat_model):
     """The flags that attach to it, and its process."""
-    log_path = tmp_path_factory.mktemp("engine") / "log"
+    log_path = folder / "engine.log"
     command = ["-m", "hotloop", "engine", chat_model, "--device", "cpu", *LONG_CONTEXT]
     command += ["--bind", "tcp://127.0.0.1:0", "--key", KEY]
     with (
@@ -122,6 +129,30 @@ def test_frontends_die_with_their_parent_and_their_requests_end(engine, tmp_path
         server.process.kill()
         wait_until(lambda: all(map(has_exited, children)), 10)
         witness.wait_for_idle()
+
+
+def test_a_frontend_that_keeps_dying_ends_the_server(engine, tmp_path):
+    attach, _ = engine
+    with serving(tmp_path, None, *attach, *TWO, module="hotloop") as server:
+        spared, _ = server.frontends
+        for _ in range(6):
+            (victim,) = wait_until(lambda: set(server.frontends) - {spared}, 30)
+            victim.kill()
+            wait_until(functools.partial(has_exited, victim), 30)
+        assert server.process.wait(30) == 1
+        assert has_exited(spared)
+        assert "keeps ending, the last time by signal 9" in server.log.splitlines()[-1]
+
+
+def test_idle_frontends_end_with_an_error_when_their_engine_does(chat_model, tmp_path):
+    with (
+        running_engine(tmp_path, chat_model) as (attach, process),
+        serving(tmp_path, None, *attach, *TWO, module="hotloop") as server,
+    ):
+        process.terminate()
+        assert server.process.wait(60) == 1
+        assert "engine" in server.log.splitlines()[-1]
+        assert "Traceback" not in server.log
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,7 @@ def test_a_bad_field_is_a_400_that_names_it_even_when_streaming(server, route, f
     [
         (COMPLETIONS, {"prompt": "a", "stream_options": {}}, "stream_options"),
         (COMPLETIONS, {"prompt": "a", "stream": True, "prompt_logprobs": 1}, "prompt_logprobs"),
+        (COMPLETIONS, {"prompt": [5] * 32000, "n": 8, "echo": True, "logprobs": 20}, "echo"),
         (CHAT, {}, "messages"),
         ("/tokenize", {}, "prompt"),
         ("/tokenize", {"prompt": "a", "messages": HELLO}, "messages"),
@@ -105,6 +106,15 @@ def test_values_that_ask_for_nothing_are_accepted(server):
 )
 def test_a_malformed_body_is_a_400(server, body, cause):
     assert cause in error_of(server.http.post(COMPLETIONS, content=body), 400)["message"]
+
+
+def test_a_lone_surrogate_in_json_inside_json_is_a_400(reciting):
+    call = {"id": "a", "function": {"name": "f", "arguments": r'{"city": "\ud800"}'}}
+    for route in (CHAT, "/tokenize"):
+        response = reciting.post(route, messages=[{"role": "assistant", "tool_calls": [call]}])
+        assert error_of(response, 400)["param"] == "messages"
+    for schema in (r'{"$ref": "\ud800"}', r'{"const": "\ud800"}', r'"\ud800"'):
+        assert error_of(reciting.post(CHAT, messages=HELLO, guided_json=schema), 400)
 
 
 def test_an_oversized_body_is_a_413_with_or_without_a_length(server):
