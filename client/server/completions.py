@@ -34,8 +34,6 @@ class TextGeneration(Generation):
         self._only_echo = request.max_tokens == 0 and not request.max_completion_tokens
         self._lengths: dict[int, int] = {}
         """How far into its text each choice that has begun has come."""
-        self._first_outputs: dict[int, RequestOutput] = {}
-        """Only a prompt's first output holds its logprobs, and each of its choices needs them."""
         self._pieces = None
         if (tokenizer := origin.engine.tokenizer) is not None:
             keep_special = request.skip_special_tokens is False
@@ -113,7 +111,7 @@ class TextGeneration(Generation):
         index = position * self._n + sample.index
         choice = CompletionChoice(index, "", None, sample.finish_reason, sample.stop_reason)
         if index not in self._lengths:
-            self._begin(choice, self._first_outputs.setdefault(position, output))
+            self._begin(choice, output)
         choice.text += sample.text
         if self._with_ids:
             choice.token_ids = sample.token_ids

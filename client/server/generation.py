@@ -99,31 +99,28 @@ class Generation(abc.ABC):
 
     async def _events(self, run: Run, offload: Offload) -> Stream:
         """The server's hot loop: it runs once for every chunk."""
-        has_logprobs = self._params.logprobs is not None
         try:
             if ready := self._write_start():
                 yield ready
-            while True:
+            while run.unfinished:
                 await run.wait()
                 positions = run.take()
+                if self._params.output_kind is RequestOutputKind.DELTA:
+                    ready = self._write_due(positions)
+                else:
+                    weight = sum(_weight(self._requests[i]) for i in positions)
+                    ready = await offload.run(weight, functools.partial(self._write_due, positions))
                 if not run.unfinished:
-                    break
-                if ready := self._write_due(positions):
+                    ready += self._write_end()
+                if ready:
                     yield ready
-            # A reader that fell behind is owed many logprobs, and nothing changes them any more.
-            weight = sum(_weight(self._requests[i]) for i in positions) if has_logprobs else 0
-            ready = await offload.run(weight, functools.partial(self._write_due, positions))
-            yield ready + self._write_end()
         except Exception as error:
             yield self._write_failure(ApiError.of(error))
 
     def _write_due(self, positions: list[int]) -> list[Struct]:
         ready: list[Struct] = []
-        # Prompt logprobs come with the first sample's first token, and every echo needs them.
-        echoes = self._params.prompt_logprobs is not None
         for position in positions:
-            if not echoes or self._requests[position].samples[0].token_ids:
-                self._write_chunks(position, self._take(position), ready)
+            self._write_chunks(position, self._take(position), ready)
         return ready
 
     def _build(
@@ -138,7 +135,9 @@ class Generation(abc.ABC):
         given = {name: value for name, value in given.items() if value is not None}
         if given.get("stop") == "":
             del given["stop"]
-        kind = RequestOutputKind.DELTA if self.streamed else RequestOutputKind.FINAL_ONLY
+        # A prompt's logprobs are too much work for the loop, and a thread needs a finished request.
+        in_parts = self.streamed and "prompt_logprobs" not in settings
+        kind = RequestOutputKind.DELTA if in_parts else RequestOutputKind.FINAL_ONLY
         defaults = self._engine.config.model.sampling_defaults
         self._params = SamplingParams(**defaults | given | settings, output_kind=kind)
         keep = request.truncate_prompt_tokens

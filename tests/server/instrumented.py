@@ -1,16 +1,18 @@
 """The `hotloop` command with what tests need beside it: the engine's load, and planted faults."""
 
+import socket
 import sys
 import threading
 
 from hotloop.client import cli
 from hotloop.client.server import chat, conversation
-from hotloop.client.server.web import app, routes
+from hotloop.client.server.web import app, routes, run
 
 FAULT = "a secret detail"
 
 app.ROUTES = (*routes.ROUTES, routes.Route("probe", "/probe", "", None, needs_key=False))
 _render, _write_chunks = conversation.Template.render, chat.ChatGeneration._write_chunks
+_listen = run._listen
 _seen = {}
 
 
@@ -34,6 +36,13 @@ def write_chunks(self, position, output, ready):
     _write_chunks(self, position, output, ready)
 
 
-app._Queries.probe = probe
+def listen(host, port):
+    """With a small buffer, which a client that does not read soon fills."""
+    listener = _listen(host, port)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**14)
+    return listener
+
+
+app._Queries.probe, run._listen = probe, listen
 conversation.Template.render, chat.ChatGeneration._write_chunks = render, write_chunks
 sys.exit(cli.main())

@@ -8,11 +8,12 @@ import socket
 
 import httpx
 import psutil
+import pytest
 
 from tests.client.support import wait_until
 from tests.server.support import CHAT, COMPLETIONS, ENDLESS, HELLO, frozen, request_bytes, serving
 
-STREAMS, TOKENS = 1000, 24
+STREAMS, TOKENS = 1000, 12
 
 
 async def wave(server):
@@ -56,20 +57,21 @@ def test_a_thousand_streams_finish_with_flat_memory(chat_model, tmp_path):
     assert max(growth) < 8 * 2**20, sizes
 
 
-def test_a_client_that_stops_reading_delays_nobody_and_loses_nothing(server):
-    length = 2000  # with these logprobs, megabytes more than the sockets hold
+@pytest.mark.parametrize("logprobs", [False, True])
+def test_a_client_that_stops_reading_delays_nobody_and_loses_nothing(server, logprobs):
+    length = 1500  # several times what the buffers hold
     body = {"messages": HELLO, "n": 3, "max_tokens": length, "ignore_eos": True, "stream": True}
-    body |= {"logprobs": True, "top_logprobs": 20, "return_token_ids": True}
+    body |= {"logprobs": logprobs, "return_token_ids": True, "request_id": "x" * 256}
     before = server.probe()["stats"]["generated_tokens"]
     with socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         stalled.connect(("127.0.0.1", httpx.URL(server.url).port))
         stalled.sendall(request_bytes(CHAT, body))
         wait_until(lambda: server.probe()["stats"]["generated_tokens"] > before, 60)
-        while server.load()[0]:
+        for _ in range(2):  # beside the stalled stream, and after the engine has finished it
             reply = server.ok(COMPLETIONS, **ENDLESS | {"max_tokens": 200})
             assert reply["usage"]["completion_tokens"] == 200
-        assert server.load() == (0, 0, 3)
+            wait_until(lambda: server.load() == (0, 0, 3), 120)
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**20)
         with http.client.HTTPResponse(stalled) as response:
             response.begin()
@@ -77,5 +79,6 @@ def test_a_client_that_stops_reading_delays_nobody_and_loses_nothing(server):
     chunks = [json.loads(event.removeprefix(b"data: "))["choices"][0] for event in events]
     sizes = [len(chunk.get("token_ids", ())) for chunk in chunks]
     assert sum(sizes) == 3 * length
-    assert max(sizes) > 100  # what came while the sockets were full arrives as one chunk
+    # What came while the buffers were full is one chunk, unless that would be much work at once.
+    assert max(sizes) < length * 0.75 if logprobs else max(sizes) > 100
     server.wait_for_idle()

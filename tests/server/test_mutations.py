@@ -14,7 +14,7 @@ SCHEMA = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"
 FUNCTION = {"name": "f", "description": "d", "parameters": SCHEMA, "strict": True}
 CALL = {"name": "f", "arguments": '{"city": "Paris"}'}
 COMMON = {"stream": True, "seed": 1, "stop": ["x"], "logit_bias": {"5": 1}, "bad_words": ["red"]}
-COMMON |= {"truncate_prompt_tokens": 8, "top_k": 1, "allowed_token_ids": [5, 107], "priority": 0}
+COMMON |= {"truncate_prompt_tokens": 8, "top_k": 1, "stop_token_ids": [5], "priority": 0}
 MESSAGES = [
     {"role": "developer", "content": [{"type": "text", "text": "a"}]},
     {"role": "assistant", "reasoning": "b", "tool_calls": [{"id": "c", "function": CALL}]},

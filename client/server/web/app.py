@@ -10,7 +10,7 @@ import hotloop
 from hotloop.client.server import limits
 from hotloop.client.server.errors import ApiError
 from hotloop.client.server.replies import Status, Version
-from hotloop.client.server.requests import GenerationRequest
+from hotloop.client.server.requests import GenerationRequest, ModelRequest, ResponseRequest
 from hotloop.client.server.service import Service
 from hotloop.client.server.web import openapi, wire
 from hotloop.client.server.web.auth import RequireKey
@@ -111,7 +111,14 @@ class _Endpoint:
             if isinstance(reply, Struct):
                 await wire.json_response(reply)(request.scope, request.receive, send)
             else:
-                await wire.send_events(reply, send, self._route.named_events)
+                await wire.send_events(reply, send, self._route.named_events, _has_logprobs(parsed))
+
+
+def _has_logprobs(request: ModelRequest) -> bool:
+    if isinstance(request, ResponseRequest):
+        return bool(request.include or request.top_logprobs)
+    asked = getattr(request, "logprobs", None)
+    return asked is not None and asked is not False
 
 
 async def _no_such_route(scope: Scope, receive: Receive, send: Send) -> None:

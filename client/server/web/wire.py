@@ -1,7 +1,7 @@
 """Reads bodies, and writes JSON replies and server-sent events."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 import msgspec
@@ -43,12 +43,19 @@ def error_response(error: Exception, headers: Mapping[str, str] | None = None) -
     return json_response(public.response(), public.status, headers)
 
 
-async def send_events(stream: Stream, send: Send, named: bool) -> None:
-    """One write for all the events that are ready. It waits while the caller is not reading."""
+async def send_events(stream: Stream, send: Send, named: bool, ahead: bool) -> None:
+    """One write for all the events that are ready.
+
+    While the caller is not reading, its tokens gather, and then make one event. That would stall
+    the loop if they had logprobs, so with `ahead`, events are made as they come and kept as bytes.
+    """
     await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
     frame = _named if named else _unnamed
-    async for events in stream:
-        await send({"type": "http.response.body", "body": frame(events), "more_body": True})
+    if ahead:
+        await _send_ahead(stream, frame, send)
+    else:
+        async for events in stream:
+            await send({"type": "http.response.body", "body": frame(events), "more_body": True})
     await send({"type": "http.response.body", "body": b"" if named else b"data: [DONE]\n\n"})
 
 
@@ -63,6 +70,20 @@ async def until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) ->
             await asyncio.wait([working])
     if not working.cancelled():
         working.result()
+
+
+async def _send_ahead(stream: Stream, frame: Callable[[list[Any]], bytes], send: Send) -> None:
+    bodies: asyncio.Queue[bytes | None] = asyncio.Queue()
+
+    async def write() -> None:
+        while body := await bodies.get():
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(write())
+        async for events in stream:
+            bodies.put_nowait(frame(events))
+        bodies.put_nowait(None)
 
 
 def _unnamed(events: list[Any]) -> bytes:
