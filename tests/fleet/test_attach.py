@@ -161,11 +161,12 @@ def test_sockets_are_private_and_tcp_listens_only_where_it_was_told(ipc, tcp):
     assert mode(ipc[1].removeprefix("ipc://")) == 0o600
     assert mode(Path(tcp._replicas[0].address.removeprefix("ipc://")).parent) == 0o700
     tcp.wait_ready()
-    processes = [psutil.Process(), psutil.Process(tcp._replicas[0].core.process.pid)]
-    processes += [engine := psutil.Process(ipc[0].pid), *engine.children()]
-    sockets = [each for process in processes for each in process.net_connections("tcp")]
-    listening = [f"tcp://{s.laddr.ip}:{s.laddr.port}" for s in sockets if s.status == "LISTEN"]
-    assert listening == [tcp.address]
+    engine = psutil.Process(ipc[0].pid)
+    core = psutil.Process(tcp._replicas[0].core.process.pid)
+    assert not any(each.net_connections("tcp") for each in (core, engine, *engine.children()))
+    port = int(tcp.address.rpartition(":")[2])
+    listening = [s.laddr for s in psutil.Process().net_connections("tcp") if s.status == "LISTEN"]
+    assert [ip for ip, number in listening if number == port] == ["127.0.0.1"]
 
 
 def test_a_wrong_key_or_address_gives_a_clear_error(tcp, folder):
