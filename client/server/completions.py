@@ -34,8 +34,6 @@ class TextGeneration(Generation):
         self._only_echo = request.max_tokens == 0 and not request.max_completion_tokens
         self._lengths: dict[int, int] = {}
         """How far into its text each choice that has begun has come."""
-        self._first_outputs: dict[int, RequestOutput] = {}
-        """Only a prompt's first output holds its logprobs, and each of its choices needs them."""
         self._pieces = None
         if (tokenizer := origin.engine.tokenizer) is not None:
             keep_special = request.skip_special_tokens is False
@@ -47,6 +45,20 @@ class TextGeneration(Generation):
         # True is the default, and like it adds nothing to token ids.
         add_special_tokens = False if request.add_special_tokens is False else None
         self._build(request, prompts, self._settings(), add_special_tokens)
+        self._check_repeats()
+
+    def _check_repeats(self) -> None:
+        """These cost the engine next to nothing, so nothing else would bound the reply's size."""
+        request, top = self._request, self._params.prompt_logprobs
+        asking = [name for name in ("echo", "return_token_ids") if getattr(request, name)]
+        asking += [] if request.prompt_logprobs is None else ["prompt_logprobs"]
+        count = self._prompt_tokens * self._n * (1 + (top or 0))
+        if asking and count > limits.MAX_REPEATED:
+            raise InvalidRequestError(
+                asking[0],
+                f"the reply would repeat {count} prompt tokens and logprobs over all its choices; "
+                f"the limit is {limits.MAX_REPEATED}",
+            )
 
     def _settings(self) -> dict[str, Any]:
         request = self._request
@@ -99,7 +111,7 @@ class TextGeneration(Generation):
         index = position * self._n + sample.index
         choice = CompletionChoice(index, "", None, sample.finish_reason, sample.stop_reason)
         if index not in self._lengths:
-            self._begin(choice, self._first_outputs.setdefault(position, output))
+            self._begin(choice, output)
         choice.text += sample.text
         if self._with_ids:
             choice.token_ids = sample.token_ids
