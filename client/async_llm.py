@@ -10,6 +10,7 @@ from hotloop.client.frontend import (
     HEALTH_SECONDS,
     Attachment,
     Frontend,
+    StatLoggers,
     seconds,
     start_profile_operation,
 )
@@ -18,10 +19,12 @@ from hotloop.client.loop_driver import LoopDriver
 from hotloop.client.outputs import RequestOutput
 from hotloop.client.prompts import PromptType
 from hotloop.client.request import Request
+from hotloop.client.telemetry.metrics import PREFIX, Metric
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.messages import (
     CallResult,
     EngineStats,
+    GetMetrics,
     GetStats,
     Operation,
     ResetPrefixCache,
@@ -33,15 +36,17 @@ from hotloop.protocol.params import SamplingParams
 class AsyncLLM(Frontend):
     """Building one blocks until the engine is ready, and needs no running loop."""
 
-    def __init__(self, engine_args: EngineArgs | Attachment) -> None:
-        super().__init__(engine_args)
+    def __init__(
+        self, engine_args: EngineArgs | Attachment, *, stat_loggers: StatLoggers = None
+    ) -> None:
+        super().__init__(engine_args, stat_loggers=stat_loggers)
         self._streaming = Labels()
         self._driver = LoopDriver(self._session)
         self._close_driver = weakref.finalize(self, self._driver.close)
 
     @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(engine_args)
+    def from_engine_args(cls, engine_args: EngineArgs, *, stat_loggers: StatLoggers = None) -> Self:
+        return cls(engine_args, stat_loggers=stat_loggers)
 
     async def generate(
         self,
@@ -57,12 +62,13 @@ class AsyncLLM(Frontend):
 
         Nothing queues up for a slow reader: each output covers all that came since the last.
         """
+        tokens = self._builder.prompt(prompt, tokenization_kwargs)
+        if getattr(sampling_params, "structured_outputs", None) is None:
+            options = self._builder.options(sampling_params)
+        else:  # checking a new grammar takes long enough to delay other streams
+            options = await asyncio.to_thread(self._builder.options, sampling_params)
         request = self._builder.request(
-            request_id,
-            self._builder.prompt(prompt, tokenization_kwargs),
-            self._builder.options(sampling_params),
-            priority,
-            trace_headers=trace_headers,
+            request_id, tokens, options, priority, trace_headers=trace_headers
         )
         with self._driver.event() as due:
             self._streaming.add(request)
@@ -103,6 +109,10 @@ class AsyncLLM(Frontend):
     async def get_stats(self) -> EngineStats:
         """The engine's load now, and its totals since it started."""
         return await self._call(GetStats())
+
+    async def get_metrics(self, prefix: str = PREFIX) -> list[Metric]:
+        """What `/metrics` shows: each running replica's figures, for all of its clients."""
+        return self._name(await self._call_each(GetMetrics(), waits=False), prefix)
 
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from hotloop.client.builder import RequestBuilder
@@ -14,6 +14,9 @@ from hotloop.client.fleet import calls
 from hotloop.client.fleet.introduction import load_tokenizer
 from hotloop.client.prompts import TokensPrompt
 from hotloop.client.session import Session
+from hotloop.client.telemetry.loggers import StatLoggerFactory
+from hotloop.client.telemetry.metrics import PREFIX, Metric, name_measures
+from hotloop.client.telemetry.tracing import Tracer
 from hotloop.client.text.chat import ChatFormat, Conversation
 from hotloop.client.text.tokenizer import Tokenizer
 from hotloop.client.transport.address import check_address, client_options
@@ -25,6 +28,7 @@ from hotloop.protocol.errors import ConfigError, EngineDeadError
 from hotloop.protocol.messages import (
     CallResult,
     EngineStats,
+    GetMetrics,
     GetStats,
     Operation,
     ResetPrefixCache,
@@ -34,6 +38,8 @@ from hotloop.protocol.messages import (
 from hotloop.protocol.params import SamplingParams
 
 HEALTH_SECONDS = 5.0
+
+StatLoggers = Sequence[StatLoggerFactory] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +56,11 @@ class Frontend:
     engine_args: EngineArgs
     """The arguments that the engine was started with."""
 
-    def __init__(self, engine_args: EngineArgs | Attachment) -> None:
+    def __init__(
+        self, engine_args: EngineArgs | Attachment, *, stat_loggers: StatLoggers = None
+    ) -> None:
         source = engine_args if isinstance(engine_args, Attachment) else checked(engine_args)
-        self._session = Session(_open(source))
+        self._session = Session(_open(source, stat_loggers or ()))
         # Runs on garbage collection and at exit, so nothing in the session may refer to `self`.
         self._close = weakref.finalize(self, self._session.close)
         try:
@@ -61,6 +69,8 @@ class Frontend:
             else:
                 self.engine_args = args = source
                 self._tokenizer = None if args.skip_tokenizer_init else Tokenizer.load(args)
+            if args.otlp_traces_endpoint is not None:
+                self._session.tracer = Tracer(args.otlp_traces_endpoint, args.model)
             self.config = self._session.handshake()
             """The engine's settings, with every default resolved."""
             self._builder = RequestBuilder(args, self.config, self._tokenizer)
@@ -130,6 +140,10 @@ class Frontend:
         prompt = self._builder.prompt(text, {"add_special_tokens": False})
         return TokensPrompt(prompt_token_ids=prompt.token_ids.tolist(), prompt=text)
 
+    def _name(self, measures: dict[int, CallResult], prefix: str) -> list[Metric]:
+        restarts, model = self._session.restarts, self.engine_args.model
+        return name_measures(measures, restarts, self.config, model, prefix)
+
     def shutdown(self) -> None:
         """Stop the engine, or detach from it. Calls that are waiting raise `EngineDeadError`."""
         self._close()
@@ -144,10 +158,12 @@ class Frontend:
 class BlockingFrontend(Frontend):
     """Adds the control calls, in the form that waits for the answer."""
 
-    def __init__(self, engine_args: EngineArgs | Attachment) -> None:
+    def __init__(
+        self, engine_args: EngineArgs | Attachment, *, stat_loggers: StatLoggers = None
+    ) -> None:
         self._turn = threading.RLock()
         """Calls from several threads take turns."""
-        super().__init__(engine_args)
+        super().__init__(engine_args, stat_loggers=stat_loggers)
 
     def _share(self, owner: "BlockingFrontend") -> None:
         """Use `owner`'s engine in place of starting one. It runs for as long as `owner` lives."""
@@ -173,6 +189,10 @@ class BlockingFrontend(Frontend):
     def get_stats(self) -> EngineStats:
         """The engine's load now, and its totals since it started."""
         return self._call(GetStats())
+
+    def get_metrics(self, prefix: str = PREFIX) -> list[Metric]:
+        """What `/metrics` shows: each running replica's figures, for all of its clients."""
+        return self._name(self._call_each(GetMetrics(), waits=False), prefix)
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
@@ -212,7 +232,9 @@ def start_profile_operation(prefix: str | None) -> StartProfile:
     return StartProfile(None if prefix is None else str(prefix))
 
 
-def _open(source: EngineArgs | Attachment) -> Transport:
+def _open(source: EngineArgs | Attachment, stat_loggers: Sequence[StatLoggerFactory]) -> Transport:
+    if stat_loggers and (isinstance(source, Attachment) or not source.multiprocess):
+        raise ConfigError("stat_loggers are for whoever starts an engine with multiprocess=True")
     if isinstance(source, Attachment):
         return DealerTransport(source.address, client_options(source.address, source.key))
     if not source.multiprocess:
@@ -220,7 +242,9 @@ def _open(source: EngineArgs | Attachment) -> Transport:
     from hotloop.client.supervisor import Supervisor  # keeps `import hotloop` quick
 
     with contextlib.ExitStack() as on_failure:
-        supervisor = on_failure.enter_context(Supervisor(source, private=True))
+        supervisor = on_failure.enter_context(
+            Supervisor(source, private=True, stat_loggers=stat_loggers)
+        )
         transport = DealerTransport(supervisor.address, {}, supervisor)
         on_failure.pop_all()
     return transport

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from hotloop.client.frontend import Attachment, BlockingFrontend
+from hotloop.client.frontend import Attachment, BlockingFrontend, StatLoggers
 from hotloop.client.labels import Labels
 from hotloop.client.outputs import RequestOutput
 from hotloop.client.prompts import PromptType
@@ -15,14 +15,16 @@ from hotloop.protocol.params import SamplingParams
 class LLMEngine(BlockingFrontend):
     """The engine runs on between calls, so one `step` may bring several tokens for a request."""
 
-    def __init__(self, engine_args: EngineArgs | Attachment) -> None:
-        super().__init__(engine_args)
+    def __init__(
+        self, engine_args: EngineArgs | Attachment, *, stat_loggers: StatLoggers = None
+    ) -> None:
+        super().__init__(engine_args, stat_loggers=stat_loggers)
         self._unfinished = Labels()
         self._due: dict[Request, None] = {}
 
     @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(engine_args)
+    def from_engine_args(cls, engine_args: EngineArgs, *, stat_loggers: StatLoggers = None) -> Self:
+        return cls(engine_args, stat_loggers=stat_loggers)
 
     def add_request(
         self,

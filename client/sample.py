@@ -7,6 +7,7 @@ from hotloop.client.options import Options
 from hotloop.client.outputs import CompletionOutput, PositionLogprobs
 from hotloop.client.text.detokenizer import Detokenizer
 from hotloop.client.text.logprobs import describe
+from hotloop.client.text.pieces import Pieces
 from hotloop.client.text.stops import StopScanner
 from hotloop.protocol.messages import Delta, FinishReason, NewRequest, TokenLogprobs
 from hotloop.protocol.params import RequestOutputKind
@@ -118,14 +119,19 @@ class Sample:
         if self._detokenizer is None:
             if (pieces := self._options.text_pieces) is None:
                 return ""
-            self._detokenizer = Detokenizer(pieces, self.submitted.prompt)
+            self._detokenizer = self._new_detokenizer(pieces)
         start, self._detokenized = self._detokenized, end
         return self._detokenizer.push(self.token_ids[start:end])
+
+    def _new_detokenizer(self, pieces: Pieces) -> Detokenizer:
+        """A grammar matched the output's own bytes, so the prompt's end must not alter them."""
+        first = self.submitted
+        return Detokenizer(pieces, pieces.anchor if first.grammar else first.prompt)
 
     def _take_logprobs(self, token_ids: list[int]) -> list[PositionLogprobs]:
         pieces = self._options.logprob_pieces
         if self._logprob_detokenizer is None and pieces is not None:
-            self._logprob_detokenizer = Detokenizer(pieces, self.submitted.prompt)
+            self._logprob_detokenizer = self._new_detokenizer(pieces)
         positions, self._new_logprobs = self._new_logprobs, []
         for position in positions:  # in order, so that the sum is the same however it is streamed
             self._logprob_sum += position.logprob

@@ -11,6 +11,7 @@ from hotloop.client.fleet.calls import Calls, Replies
 from hotloop.client.fleet.dispatch import Dispatcher, Entries
 from hotloop.client.request import Request
 from hotloop.client.sample import NEVER, Sample
+from hotloop.client.telemetry.tracing import Tracer
 from hotloop.client.transport.base import Transport
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.endpoint import check_version
@@ -39,6 +40,7 @@ class Session:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.generated_tokens = 0
+        self.tracer: Tracer | None = None
         self._pid = os.getpid()
         self._welcome: Welcome | None = None
         self._config: EngineConfig | None = None
@@ -75,6 +77,11 @@ class Session:
     def is_placing(self) -> bool:
         """Whether a request is waiting to hear which replica it goes to."""
         return bool(self._dispatcher.unplaced)
+
+    @property
+    def restarts(self) -> list[int]:
+        """Of each replica."""
+        return [seat.status.generation for seat in self._dispatcher.seats]
 
     def abort(self, requests: Iterable[Request]) -> None:
         """End those of these requests that are still running."""
@@ -134,6 +141,8 @@ class Session:
         if not self.is_forked:
             self._die("the engine was shut down")
             self.transport.close()
+            if self.tracer:
+                self.tracer.close()
 
     def _greet(self, is_answered: Callable[[], bool], timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -197,20 +206,24 @@ class Session:
         if sample.finish_reason is None:
             return
         # Without `finished` it met a stop string, which the core knows nothing of.
-        self._dispatcher.remove(delta.id, abort=delta.finished is None)
+        self._dispatcher.remove(delta.id, abort=None if delta.finished else "stop")
         if delta.finished is not None and delta.finished.error is not None:
             self._end(request, "error", delta.finished.error.to_exception())
             return
         request.sample_finished()
         del self._running[delta.id]
+        if self.tracer and request.finished:
+            self.tracer.record(request)
 
     def _end(self, request: Request, reason: FinishReason, error: Exception | None = None) -> None:
         if request.finished:
             return
         for sample in request.samples:
             if self._running.pop(sample.submitted.id, None):
-                self._dispatcher.remove(sample.submitted.id, abort=True)
+                self._dispatcher.remove(sample.submitted.id, abort="abort")
         request.end(reason, error)
+        if self.tracer:
+            self.tracer.record(request)
 
     def _recover(self, cause: BaseException) -> None:
         """An interrupted `poll` may have lost messages, which would leave gaps or endless waits."""

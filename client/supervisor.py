@@ -8,6 +8,7 @@ import shutil
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any, Self
 
 import zmq
@@ -17,7 +18,9 @@ from hotloop.client.fleet.baseline import Baseline
 from hotloop.client.fleet.desk import Desk
 from hotloop.client.fleet.introduction import introduce
 from hotloop.client.fleet.replica import Replica
+from hotloop.client.telemetry.loggers import Monitor, StatLoggerFactory, make_loggers
 from hotloop.client.transport import address as addresses
+from hotloop.client.transport.dealer import DealerTransport
 from hotloop.protocol.args import EngineArgs, checked
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.endpoint import Endpoint
@@ -43,10 +46,12 @@ class Supervisor:
         key: str | None = None,
         *,
         private: bool = False,
+        stat_loggers: Sequence[StatLoggerFactory] = (),
     ) -> None:
         args = checked(engine_args)
         if not args.multiprocess:
             raise ConfigError("an engine for other processes to attach to needs multiprocess=True")
+        loggers = make_loggers(args, stat_loggers)
         self._pid = os.getpid()
         self._baseline = Baseline(args)
         self._replicas: list[Replica] = []
@@ -76,6 +81,9 @@ class Supervisor:
             )
             self._desk = Desk(endpoint, self._replicas, welcome)
             resources.callback(self._desk.close)
+            if loggers:
+                link = DealerTransport(self.address, addresses.client_options(self.address, key))
+                resources.callback(Monitor(link, args, loggers).close)
             # A daemon, because Python joins other threads before the exit hook that would stop it.
             self._thread = threading.Thread(
                 target=self._run, args=[resources.pop_all()], name="hotloop-supervisor", daemon=True

@@ -5,11 +5,14 @@ from hotloop.client.llm import LLM
 from hotloop.client.llm_engine import LLMEngine
 from hotloop.client.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from hotloop.client.prompts import PromptType, TextPrompt, TokensPrompt
+from hotloop.client.telemetry.loggers import StatLogger
+from hotloop.client.telemetry.metrics import Counter, Gauge, Histogram, Metric
 from hotloop.protocol.args import EngineArgs, ProfilerConfig
 from hotloop.protocol.errors import (
     CheckpointError,
     ConfigError,
     EngineDeadError,
+    EngineUnhealthyError,
     HotloopError,
     InsufficientMemoryError,
     InvalidRequestError,
@@ -35,14 +38,19 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
+    "Counter",
     "EngineArgs",
     "EngineDeadError",
     "EngineStats",
+    "EngineUnhealthyError",
+    "Gauge",
+    "Histogram",
     "HotloopError",
     "InsufficientMemoryError",
     "InvalidRequestError",
     "LLMEngine",
     "Logprob",
+    "Metric",
     "ProfilerConfig",
     "PromptType",
     "ProtocolError",
@@ -51,6 +59,7 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "StatLogger",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

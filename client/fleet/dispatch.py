@@ -9,7 +9,7 @@ from hotloop.client.request import Request
 from hotloop.client.sample import Sample
 from hotloop.client.transport.base import Transport
 from hotloop.protocol.config import EngineConfig
-from hotloop.protocol.messages import Abort, Retry, Submit
+from hotloop.protocol.messages import Abort, FinishReason, Retry, Submit
 from hotloop.protocol.supervision import Place, Placed, ReplicaStatus, Status, Wanted
 
 Entries = dict[int, tuple[Request, Sample]]
@@ -25,7 +25,7 @@ class Seat:
     sent: Entries = field(default_factory=dict)
     queued: Entries = field(default_factory=dict)
     """To be sent once the replica is ready."""
-    unwanted: list[int] = field(default_factory=list)
+    unwanted: dict[FinishReason, list[int]] = field(default_factory=dict)
     """Samples that have ended here, and that the core is still generating."""
 
 
@@ -48,12 +48,13 @@ class Dispatcher:
     def add(self, entries: Entries) -> None:
         (self.unplaced if len(self.seats) > 1 else self.seats[0].queued).update(entries)
 
-    def remove(self, sample_id: int, abort: bool) -> None:
+    def remove(self, sample_id: int, abort: FinishReason | None) -> None:
+        """abort: why the sample ended, if its core has yet to be told."""
         self.unplaced.pop(sample_id, None)
         for seat in self.seats:
             seat.queued.pop(sample_id, None)
             if seat.sent.pop(sample_id, None) and abort:
-                seat.unwanted.append(sample_id)
+                seat.unwanted.setdefault(abort, []).append(sample_id)
 
     def update(self, status: Status) -> list[tuple[Request, str]]:
         """Take back what dead cores held. Returns the requests that killed them, and how."""
@@ -64,7 +65,7 @@ class Dispatcher:
                 held = seat.sent.values()
                 resume.record_crash([sample for _, sample in held], new.blamed, self._config)
                 guilty += [(each, new.crash) for each, sample in held if resume.is_guilty(sample)]
-                seat.queued, seat.sent, seat.unwanted = seat.sent | seat.queued, {}, []
+                seat.queued, seat.sent, seat.unwanted = seat.sent | seat.queued, {}, {}
                 seat.linked = False
             seat.status = new
         for seat in self.seats:
@@ -92,9 +93,9 @@ class Dispatcher:
             if not seat.linked and seat.status.state == "ready":
                 self._transport.link(replica, seat.status.generation)
                 seat.linked = True
-            if seat.unwanted:
-                self._transport.send(replica, Abort(seat.unwanted.copy()))
-                seat.unwanted.clear()
+            for reason, ids in seat.unwanted.items():
+                self._transport.send(replica, Abort(ids.copy(), reason))
+            seat.unwanted.clear()
             if seat.queued and seat.linked:
                 self._submit(replica, seat)
         if len(self.seats) > 1 and self._asked is None:

@@ -58,7 +58,11 @@ class Tracer:
 
     def _facts(self, request: Request) -> Iterator[tuple[str, Any]]:
         """Never the text of a prompt or of its output."""
-        times, samples, params = request.metrics, request.samples, request.samples[0].submitted.params
+        times, samples, params = (
+            request.metrics,
+            request.samples,
+            request.samples[0].submitted.params,
+        )
         yield "request.id", request.request_id.encode(errors="replace").decode()
         yield "request.n", len(samples)
         yield "request.max_tokens", params.max_tokens

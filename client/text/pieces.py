@@ -19,8 +19,8 @@ class Pieces(dict[int, bytes]):
             decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._decode = functools.partial(decode, skip_special_tokens=skip_special_tokens)
         # Decoders drop a space at the start of a text, so tokens are decoded after this one.
-        self._anchor = tokenizer.encode("a", add_special_tokens=False)
-        self._anchor_length = len(self._decode(self._anchor))
+        self.anchor = tokenizer.encode("a", add_special_tokens=False)
+        self._anchor_length = len(self._decode(self.anchor))
 
     def __missing__(self, token_id: int) -> bytes:
         piece = self[token_id] = self._work_out(token_id)
@@ -40,7 +40,7 @@ class Pieces(dict[int, bytes]):
             token = None
         if token is None:
             return b""
-        text = self._decode([*self._anchor, token_id])[self._anchor_length :]
+        text = self._decode([*self.anchor, token_id])[self._anchor_length :]
         return (_REPLACEMENT in text and _partial_character(token)) or text.encode()
 
 
