@@ -104,6 +104,18 @@ def test_a_model_that_cannot_load_ends_every_frontend_with_one_error(tmp_path):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_during_start_up_ends_every_process_quietly(chat_model, number):
+    command = ["-m", "hotloop", "serve", chat_model, "--device", "cpu", "--port", 0, *TWO]
+    with running_python(*command, stderr=subprocess.STDOUT) as process:
+        parent = psutil.Process(process.pid)
+        children = wait_until(lambda: len(found := parent.children()) == 3 and found, 60)
+        process.send_signal(number)
+        assert "Traceback" not in process.communicate(timeout=60)[0]
+    assert process.returncode == 0
+    assert all(map(has_exited, children))
+
+
 def test_a_server_attaches_with_its_own_template_and_detaches(engine, chat_model, tmp_path):
     attach, process = engine
     template = ("--chat-template", "{{ messages[0].content }} red")

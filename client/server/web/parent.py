@@ -58,6 +58,8 @@ class _Parent:
                 raise outcome
 
     def _stop(self, number: int) -> None:
+        # SIGINT only hurries a drain: a frontend that is still starting would print a traceback.
+        number = number if self._ledger.closed else signal.SIGTERM
         self._ledger.close()
         self._signal(number)
         patience = self._orders.settings.shutdown_timeout + _EXIT_SECONDS
