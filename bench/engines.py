@@ -128,7 +128,8 @@ class Server(Engine):
         command = [sys.executable, "-m", "hotloop", "serve", model, "--port=0"]
         command += [_flag(*setting) for setting in ({"device": device} | settings).items()]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-        assert (log := self.process.stderr) is not None
+        log = self.process.stderr
+        assert log is not None
         for line in log:
             sys.stderr.write(line)
             if found := re.search(r"serving .* at (\S+)$", line):

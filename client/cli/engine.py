@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="A file that holds the key, which keeps it out of the process list.",
     )
-    flags.add_engine_flags(parser)
+    flags.add_engine_flags(parser, disable_log_stats=False)
 
 
 def read_key(path: str) -> str:

@@ -23,13 +23,18 @@ _SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+def add_engine_flags(
+    parser: argparse.ArgumentParser, needs_model: bool = True, **defaults: Any
+) -> None:
     """The model as a positional argument, and a flag for every other field of `EngineArgs`."""
     model, *fields = dataclasses.fields(EngineArgs)
-    parser.add_argument("model", metavar="MODEL", help=model.metadata["help"])
+    nargs = None if needs_model else "?"
+    parser.add_argument("model", metavar="MODEL", nargs=nargs, help=model.metadata["help"])
+    parser.set_defaults(engine_defaults=defaults)
     group = parser.add_argument_group("engine")
     for field in fields:
-        default = "" if field.default is None else f" Default: {field.default}."
+        value = defaults.get(field.name, field.default)
+        default = "" if value is None else f" Default: {value}."
         group.add_argument(
             _flag(field.name),
             default=argparse.SUPPRESS,
@@ -39,7 +44,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def engine_args(options: argparse.Namespace) -> EngineArgs:
-    return EngineArgs(**_given(options, argument_types()))
+    return EngineArgs(**options.engine_defaults | _given(options, argument_types()))
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:

@@ -28,14 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     earlier.add_argument("--overwrite", action="store_true", help="Start over instead of resuming.")
     earlier.add_argument("--retry-failed", action="store_true", help="Run failed rows again.")
     for name in _AS_FOR_SERVE:
-        text, how = serve._FLAGS[name]
+        text, how = serve.FLAGS[name]
         group.add_argument("--" + name.replace("_", "-"), help=text, **how)
     group.add_argument(
         "--enable-auto-tool-choice", action="store_true", help="vLLM's flag. This is always so."
     )
-    flags.add_engine_flags(parser)
-    (model,) = parser._get_positional_actions()
-    model.nargs, model.required = "?", False
+    flags.add_engine_flags(parser, needs_model=False)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -44,7 +44,7 @@ _SECONDS = {"type": float, "metavar": "SECONDS"}
 _LIST = {"type": _json_strings, "metavar": "JSON"}
 _FILE = {"metavar": "FILE"}
 
-_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "host": ("The address to listen on.", {}),
     "port": ("The port; 0 takes any free one.", {"type": int}),
     "api_key": ("Require one of these keys.", _SEVERAL | {"metavar": "KEY"}),
@@ -56,6 +56,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "health_timeout": ("How long the engine may be silent before /health fails.", _SECONDS),
     "shutdown_timeout": ("How long requests may go on after SIGTERM.", _SECONDS),
+    "metrics_prefix": ("What the names in /metrics start with.", {"metavar": "TEXT"}),
     "tool_call_parser": (
         "How the model writes tool calls. By default, as its chat template shows.",
         {"choices": list(TOOL_CALL_PARSERS)},
@@ -90,7 +91,7 @@ _ALWAYS_SO = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("server")
     for field in dataclasses.fields(Settings):
-        text, how = _FLAGS[field.name]
+        text, how = FLAGS[field.name]
         text += f" Default: {field.default}." if field.default else ""
         group.add_argument(
             "--" + field.name.replace("_", "-"), default=field.default, help=text, **how
@@ -102,15 +103,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     keys = group.add_mutually_exclusive_group()
     keys.add_argument("--key", help="That engine's secret, for a tcp:// address.")
     keys.add_argument("--key-file", dest="key", type=read_key, metavar="FILE", help="Its file.")
-    flags.add_engine_flags(parser)
-    (model,) = parser._get_positional_actions()
-    model.nargs, model.required = "?", False
+    flags.add_engine_flags(parser, needs_model=False, disable_log_stats=False)
 
 
 def run(options: argparse.Namespace) -> None:
     from hotloop.client.server.web.run import serve  # the other commands need no web stack
 
-    settings = Settings(**{name: getattr(options, name) for name in _FLAGS})
+    settings = Settings(**{name: getattr(options, name) for name in FLAGS})
     if options.connect is not None:
         serve(_remote(options), settings)
     elif options.model is None:

@@ -10,6 +10,7 @@ from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.metrics import Measures
 
 PREFIX = "hotloop:"
+PROMETHEUS_TYPE = "text/plain; version=0.0.4"
 
 
 @dataclass

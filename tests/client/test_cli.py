@@ -103,7 +103,13 @@ def test_an_error_is_one_line_that_names_the_cause(arguments, cause):
 
 @pytest.mark.parametrize(
     ("example", "expected"),
-    [("batch", "Paris"), ("chat", "Paris"), ("stream", "tokens in"), ("logprobs", "Paris")],
+    [
+        ("batch", "Paris"),
+        ("chat", "Paris"),
+        ("stream", "tokens in"),
+        ("logprobs", "Paris"),
+        ("structured_output", "Paris"),
+    ],
 )
 def test_the_examples_run(example, expected):
     result = python(ROOT / "examples" / f"{example}.py")

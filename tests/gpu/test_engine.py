@@ -21,6 +21,7 @@ SIZES = {
     "qwen2": _WIDE | {"hidden_size": 448, "num_attention_heads": 7, "num_key_value_heads": 1},
     "qwen3": _WIDE | {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128},
     "mistral": _WIDE | {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 480},
+    "granite": _WIDE | {"num_attention_heads": 8, "num_key_value_heads": 2},
     "gpt2": {"n_embd": 256, "n_head": 4, "n_positions": 2048},
 }
 CRAMPED = {"num_gpu_blocks_override": 48, "max_num_batched_tokens": 600, "max_num_seqs": 32}

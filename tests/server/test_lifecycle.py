@@ -184,6 +184,7 @@ def test_a_taken_port_fails_before_the_model_is_looked_at(tmp_path):
         (["--no-multiprocess"], "--no-multiprocess"),
         (["--api-server-count", "0"], "--api-server-count"),
         (["--connect", "ipc:///none"], "MODEL cannot be honoured with --connect"),
+        (["--metrics-prefix", "my-engine"], "--metrics-prefix"),
         (["--key", "secret"], "--api-key"),
     ],
 )

@@ -39,7 +39,7 @@ def test_every_reference_resolves_and_keys_are_declared_where_needed(reciting, s
         for path, methods in document["paths"].items()
         if not any("security" in operation for operation in methods.values())
     }
-    assert unguarded == {"/health", "/ready"}
+    assert unguarded == {"/health", "/ready", "/metrics"}
     assert "security" not in server.http.get("/openapi.json").text
 
 
@@ -58,7 +58,8 @@ def test_each_route_takes_and_gives_what_is_documented(reciting, route):
     content = operation["responses"]["200"]["content"]
     for body in BODIES.get(route.path, [None]):
         reply = reciting.http.request(method, route.path.format(model="reciter"), json=body)
-        check(reply.json(), content[JSON]["schema"])
+        kind = reply.headers["content-type"].partition(";")[0]
+        check(reply.json() if kind == JSON else reply.text, content[kind]["schema"])
         if body is not None:
             check(body, operation["requestBody"]["content"][JSON]["schema"])
             refused = reciting.post(route.path, **body, model="other")

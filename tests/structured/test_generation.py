@@ -212,3 +212,9 @@ def test_a_real_model_answers_within_the_structure():
         params = [held_to(structure, temperature=0) for structure in asked.values()]
         record, capital = (r.outputs[0].text for r in llm.chat(chats, params, use_tqdm=False))
     assert (json.loads(record), capital) == ({"name": "Alice", "age": 31}, "Paris")
+
+
+def test_a_prompt_that_ends_inside_a_character_adds_nothing_to_the_output(llm):
+    prompt = {"prompt_token_ids": llm.get_tokenizer().encode("🦩")[:2]}
+    (result,) = llm.generate(prompt, held_to({"choice": ["yes"]}), use_tqdm=False)
+    assert result.outputs[0].text == "yes"

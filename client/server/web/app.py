@@ -4,6 +4,7 @@ from msgspec import Struct
 from starlette import routing
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import hotloop
@@ -16,6 +17,7 @@ from hotloop.client.server.web import openapi, wire
 from hotloop.client.server.web.auth import RequireKey
 from hotloop.client.server.web.routes import ROUTES, Route
 from hotloop.client.server.web.settings import Settings
+from hotloop.client.telemetry.metrics import PROMETHEUS_TYPE, prometheus_text
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
 
@@ -29,7 +31,7 @@ def build_app(service: Service, settings: Settings) -> ASGIApp:
     # A bare router, since each of Starlette's usual layers would handle every chunk of a stream.
     app: ASGIApp = routing.Router(routes, redirect_slashes=False, default=_no_such_route)
     if settings.api_key:
-        open_paths = {"/metrics", *(route.path for route in ROUTES if not route.needs_key)}
+        open_paths = {route.path for route in ROUTES if not route.needs_key}
         app = RequireKey(app, settings.api_key, open_paths)
     if settings.allowed_origins:  # outermost, since a browser's preflight carries no key
         app = CORSMiddleware(
@@ -49,6 +51,7 @@ class _Queries:
     def __init__(self, service: Service, settings: Settings) -> None:
         self._service = service
         self._health_timeout = settings.health_timeout
+        self._prefix = settings.metrics_prefix
         self._document = openapi.document(hotloop.__version__, bool(settings.api_key))
 
     async def models(self) -> object:
@@ -64,6 +67,13 @@ class _Queries:
     async def ready(self) -> object:
         self._service.admission.check_open()
         return await self.health()
+
+    async def metrics(self) -> object:
+        # A core answers between steps, and so may be late without being unhealthy.
+        metrics = await self._service.engine.get_metrics(self._prefix)
+        for metric in metrics:
+            metric.labels["model_name"] = self._service.model(None).id
+        return Response(prometheus_text(metrics, self._prefix), media_type=PROMETHEUS_TYPE)
 
     async def version(self) -> object:
         return Version(hotloop.__version__)
@@ -90,7 +100,8 @@ class _Endpoint:
                 await wire.error_response(error, allowed)(scope, receive, send)
             elif self._route.request is None:
                 content = await getattr(self._queries, self._route.name)(**request.path_params)
-                await wire.json_response(content)(scope, receive, send)
+                response = content if isinstance(content, Response) else wire.json_response(content)
+                await response(scope, receive, send)
             else:
                 reply = self._reply(request, await wire.read_body(request), send)
                 await wire.until_disconnect(reply, receive)

@@ -36,6 +36,8 @@ def _operation(route: Route, schemas: dict[Any, Any], has_key: bool) -> dict[str
 
     guarded = has_key and route.needs_key
     content = json(route.response)
+    if route.response is str:
+        content = {"text/plain": {"schema": schemas[str]}}
     if route.events:
         content["text/event-stream"] = _stream(route, [schemas[kind] for kind in route.events])
     replies = {"200": {"description": "OK", "content": content}}

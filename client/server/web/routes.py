@@ -15,6 +15,7 @@ class Route:
     path: str
     summary: str
     response: Any
+    """`str` is plain text, and any other type JSON."""
     request: type[requests.ModelRequest] | None = None
     events: tuple[Any, ...] = ()
     """The types of its events, if it can stream."""
@@ -86,6 +87,14 @@ ROUTES = (
         "/ready",
         "Fails when /health does, and while the server shuts down.",
         replies.Status,
+        errors=(503,),
+        needs_key=False,
+    ),
+    Route(
+        "metrics",
+        "/metrics",
+        "The engine's metrics, in Prometheus's text format.",
+        str,
         errors=(503,),
         needs_key=False,
     ),

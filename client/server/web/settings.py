@@ -1,10 +1,12 @@
 """The server's own settings, checked before any model is loaded."""
 
 import math
+import re
 import ssl
 from dataclasses import dataclass
 from typing import Any
 
+from hotloop.client.telemetry.metrics import PREFIX
 from hotloop.protocol.errors import ConfigError
 
 
@@ -20,6 +22,7 @@ class Settings:
     max_num_queued_reqs: int = 4096
     health_timeout: float = 5.0
     shutdown_timeout: float = 60.0
+    metrics_prefix: str = PREFIX
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     default_chat_template_kwargs: dict[str, Any] | None = None
@@ -42,6 +45,10 @@ class Settings:
         _need(self.max_num_queued_reqs > 0, "--max-num-queued-reqs must be at least 1")
         _need(0 < self.health_timeout < math.inf, "--health-timeout must be finite and above 0")
         _need(0 <= self.shutdown_timeout < math.inf, "--shutdown-timeout must be finite, from 0")
+        _need(
+            bool(re.fullmatch(r"([a-zA-Z_:][a-zA-Z0-9_:]*)?", self.metrics_prefix)),
+            f"--metrics-prefix must be letters, digits, _ and :, got {self.metrics_prefix!r}",
+        )
         cors = (self.allowed_methods, self.allowed_headers, self.allow_credentials or None)
         _need(
             bool(self.allowed_origins) or all(value is None for value in cors),
