@@ -16,6 +16,8 @@ class Totals:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    progress: int = 0
+    """Rises with each turn of the loop, and during a long one, which is then no hang."""
 
 
 class StatsLog:

@@ -2,6 +2,7 @@
 
 import queue
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -21,7 +22,10 @@ from hotloop.protocol.plan import Masks
 MASK_SECONDS = 0.1
 """The processor time that one mask may take. Every request in the step waits for it."""
 
-_STEPS_BETWEEN_AUDITS = 16
+_COSTLY_SHARE, _COSTLY_BUDGET = 0.25, 10
+"""In units of that: a costly mask, and what one grammar's costly masks may take in one step."""
+_WAVE = 16
+"""Masks built at once. Nothing can interrupt a wave, so this bounds what slow ones cost others."""
 _NAP_SECONDS = 0.005
 """The longest that a message waits while the core has only compiles to wait for."""
 
@@ -41,7 +45,7 @@ class Grammars:
         self._done: queue.SimpleQueue[str | Request] = queue.SimpleQueue()
         self._constraints: WeakSet[Constraint] = WeakSet()
         """Empty unless some request has a grammar, which spares other steps a search."""
-        self._was_slow, self._since_audit = False, _STEPS_BETWEEN_AUDITS
+        self._was_slow = False
 
     @property
     def compiling(self) -> bool:
@@ -94,16 +98,7 @@ class Grammars:
         if not (runs := self._constrained(batch)):
             return None
         bits = np.empty((len(runs), -(-self._compiler.vocabulary.vocab_size // 32)), np.int32)
-        self._since_audit += 1
-        began = time.monotonic()
-        if self._was_slow and self._since_audit > _STEPS_BETWEEN_AUDITS:
-            self._fill_and_audit(runs, bits)
-        else:
-            matchers = [(c.advance(run.request.tokens), i) for i, (run, c) in enumerate(runs)]
-            matchers.sort(key=lambda pair: runs[pair[1]][1].lane)  # a thread takes neighbours
-            fill_next_token_bitmask_par(self._compiler.mask_threads, matchers, bits)
-        self._was_slow = time.monotonic() - began > MASK_SECONDS
-
+        self._fill(runs, bits)
         bits = bits[:, : self._words]
         for (run, constraint), mask in zip(runs, bits, strict=True):
             constraint.complete(mask)
@@ -121,16 +116,37 @@ class Grammars:
             (run, c) for run in batch.sampled if (c := run.request.constraint) and not run.ended
         ]
 
-    def _fill_and_audit(self, runs: list[tuple[Run, Constraint]], bits: np.ndarray) -> None:
-        """Build the masks one at a time, to find out whose are too slow."""
-        self._since_audit = 0
-        for index, (run, constraint) in enumerate(runs):
+    def _fill(self, runs: list[tuple[Run, Constraint]], bits: np.ndarray) -> None:
+        """In parallel waves. After a slow one, the rest of this step and the next are audited."""
+        done, audit, self._was_slow = 0, self._was_slow, False
+        while done < len(runs) and not (audit or self._was_slow):
+            began, wave = time.monotonic(), enumerate(runs[done : done + _WAVE], done)
+            matchers = [(c.advance(run.request.tokens), i) for i, (run, c) in wave]
+            matchers.sort(key=lambda pair: runs[pair[1]][1].lane)  # a thread takes neighbours
+            fill_next_token_bitmask_par(self._compiler.mask_threads, matchers, bits)
+            self._was_slow = time.monotonic() - began > MASK_SECONDS
+            done += len(matchers)
+        if done < len(runs):
+            self._audit(runs, bits, done)
+
+    def _audit(self, runs: list[tuple[Run, Constraint]], bits: np.ndarray, start: int) -> None:
+        """Build the masks from `start` on one at a time, to find out whose are too slow."""
+        spent: dict[Compiled, float] = defaultdict(float)
+        budget = _COSTLY_BUDGET * MASK_SECONDS
+        for (run, constraint), mask in zip(runs[start:], bits[start:], strict=True):
             matcher = constraint.advance(run.request.tokens)
+            if spent[constraint.compiled] > budget:
+                continue
             began = time.thread_time()
-            mask = matcher.compute_bitmask()
-            if time.thread_time() - began > MASK_SECONDS:
+            mask[:] = np.frombuffer(matcher.compute_bitmask(), np.int32, len(mask))
+            if (seconds := time.thread_time() - began) > _COSTLY_SHARE * MASK_SECONDS:
+                spent[constraint.compiled] += seconds
+            if seconds > MASK_SECONDS:
                 constraint.failure = f"finding its next tokens takes more than {MASK_SECONDS:g} s"
-            bits[index] = np.frombuffer(mask, np.int32, bits.shape[1])
+            self._scheduler.totals.progress += 1
+        for _, constraint in runs:
+            if spent[constraint.compiled] > budget:
+                constraint.failure = f"the requests that use it take more than {budget:g} s a step"
 
     def _retry_alone(self, run: Run, constraint: Constraint) -> None:
         """Like preemption, but the request comes back with a lexer that no other has used."""

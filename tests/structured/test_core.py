@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,11 +12,12 @@ import pytest
 from hotloop import EngineArgs
 from hotloop.core.engine import EngineCore
 from hotloop.core.grammar import compiler, grammars
+from hotloop.core.grammar.constraint import Constraint
 from hotloop.protocol import grammar_check
 from hotloop.protocol.grammar import Grammar
 from hotloop.protocol.messages import Abort, NewRequest, Submit
 from hotloop.protocol.params import TokenParams
-from tests.support.structured import END
+from tests.support.structured import CALL, END
 
 
 class Driver:
@@ -138,6 +140,38 @@ def test_a_grammar_whose_masks_grow_slow_fails_alone(driver, monkeypatch):
     plain = driver.submit("start: /z+/", **options)
     assert "takes more than 0.01 s" in driver.wait(ambiguous)
     assert driver.wait(plain) is None and len(driver.tokens[plain]) == 500
+
+
+def test_a_crowd_with_slow_masks_is_ended_without_building_them_all(driver, monkeypatch):
+    """On the clocks that the masks are timed by, each of the crowd's takes 0.4 s."""
+    slow, crowd = [], "start: <|call|>+"
+
+    def clock():
+        return 0.4 * len(slow)
+
+    class Timed:
+        def __init__(self, matcher):
+            self.matcher = matcher
+
+        def compute_bitmask(self):
+            slow.extend([self] * self.matcher.validate_tokens([CALL]))
+            return self.matcher.compute_bitmask()
+
+    def fill(threads, matchers, bits):
+        for matcher, index in matchers:
+            bits[index] = np.frombuffer(matcher.compute_bitmask(), np.int32, bits.shape[1])
+
+    for lark in (crowd, "start: /z+/"):
+        driver.wait(driver.submit(lark, max_tokens=1))
+    advance = Constraint.advance
+    monkeypatch.setattr(Constraint, "advance", lambda *args: Timed(advance(*args)))
+    monkeypatch.setattr(grammars, "fill_next_token_bitmask_par", fill)
+    monkeypatch.setattr(grammars, "time", SimpleNamespace(monotonic=clock, thread_time=clock))
+    keys = [driver.submit(crowd, ignore_eos=True) for _ in range(100)]
+    plain = driver.submit("start: /z+/", ignore_eos=True)
+    assert all("more than" in driver.wait(key) for key in keys)
+    assert driver.wait(plain) is None and len(driver.tokens[plain]) == 60
+    assert len(slow) < 25
 
 
 def test_requests_that_wear_out_a_shared_lexer_lose_nothing(driver, monkeypatch, compiles):
