@@ -110,6 +110,7 @@ class EngineCore:
         settle(self.scheduler, batch, future.result(), self._deltas)
 
     def _submit(self, client: bytes, request: messages.NewRequest) -> None:
+        self.scheduler.totals.progress += 1
         try:
             if live := self.scheduler.requests.get((client, request.id)):
                 self._drop(live, "abort")  # its client could not tell the two apart

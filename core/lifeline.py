@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from hotloop.core.stats import Totals
 from hotloop.protocol.supervision import LENGTH_BYTES, Activity, Beat, FromCore
 
 _PARENT_CHECK_SECONDS = 1.0
@@ -19,12 +20,12 @@ _PARENT_CHECK_SECONDS = 1.0
 class Lifeline:
     """Listens from a thread, so that it works while the main thread loads or computes.
 
-    The busy loop only sets `activity` and `turns`. The thread sleeps between heartbeats.
+    The busy loop only sets `activity` and `totals`. The thread sleeps between heartbeats.
     """
 
     def __init__(self, descriptor: int, socket_folder: str) -> None:
         self.activity: Activity = "blocked"
-        self.turns = 0
+        self.totals = Totals()
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)  # a compiler that we start must not keep it open
         self._heard = 0
@@ -48,7 +49,7 @@ class Lifeline:
 
     def _beat(self) -> None:
         with self._lock:
-            self.send(Beat(self._heard, self.activity, self.turns, time.process_time()))
+            self.send(Beat(self._heard, self.activity, self.totals.progress, time.process_time()))
 
     def _listen(self, parent: int, socket_folder: str) -> None:
         poll = select.poll()

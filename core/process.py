@@ -29,6 +29,7 @@ from hotloop.protocol.supervision import Loaded
 def busy_loop(core: EngineCore, endpoint: Endpoint[ClientMessage], lifeline: Lifeline) -> NoReturn:
     """Read what has arrived, step, and send. With nothing to do, block on the socket."""
     probation = Probation(core, lifeline.send)
+    totals = lifeline.totals = core.scheduler.totals
     while True:
         if not core.has_work and not probation.is_active:
             lifeline.activity = "idle"
@@ -49,7 +50,7 @@ def busy_loop(core: EngineCore, endpoint: Endpoint[ClientMessage], lifeline: Lif
                 probation.observe(client, message)
         for client in endpoint.take_gone():
             probation.drop_client(client)
-        lifeline.turns += 1
+        totals.progress += 1
 
 
 def start_core(args: EngineArgs, replica: int, lifeline: Lifeline) -> EngineCore:

@@ -104,8 +104,8 @@ class Beat(Message):
     heard: int
     """Heartbeats received so far."""
     activity: Activity
-    turns: int
-    """Of the busy loop."""
+    progress: int
+    """Rises for as long as the busy loop is not stuck."""
     cpu_seconds: float
 
 

@@ -21,7 +21,7 @@ class Vitals:
         self._silent = 0.0
         """Since a heartbeat went unanswered."""
         self._stalled = 0.0
-        """Since the loop last turned or had nothing to do."""
+        """Since the loop last made progress or had nothing to do."""
         self._resting = 0.0
         """The same, or since the core last computed anything if that is later."""
         self._cpu_seconds = 0.0
@@ -41,7 +41,8 @@ class Vitals:
         self._stalled += self._since_beat
         self._resting += self._since_beat
         last, self.beat, self._since_beat, self._silent = self.beat, beat, 0.0, 0.0
-        if beat.activity == "idle" or (beat.activity, beat.turns) != (last.activity, last.turns):
+        moved = (beat.activity, beat.progress) != (last.activity, last.progress)
+        if moved or beat.activity == "idle":
             self._stalled = 0.0
         computed = beat.cpu_seconds - self._cpu_seconds
         if not self._stalled or computed > _COMPUTING_SHARE * max(self._resting, 1):

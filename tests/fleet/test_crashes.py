@@ -142,6 +142,13 @@ def test_a_long_step_is_neither_a_hang_nor_unhealthy(llm, tmp_path):
     llm.llm_engine.abort_request("long")
 
 
+def test_a_batch_that_takes_long_to_take_in_is_not_a_hang(llm):
+    before = generations(llm)
+    llm.llm_engine.add_request("large", salted("slow to check"), greedy(1, n=100))
+    assert llm.get_stats().num_blocks and generations(llm) == before
+    llm.llm_engine.abort_request("large")
+
+
 def test_a_request_that_keeps_killing_the_core_fails_alone(llm):
     innocent = [[8, index] for index in range(6)]
     expected = tokens(llm.generate(innocent, greedy(60)))

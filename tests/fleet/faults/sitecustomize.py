@@ -31,11 +31,17 @@ if "hotloop.core.process" in sys.orig_argv:
 
     from hotloop.core import memory_plan
     from hotloop.core.engine import EngineCore
+    from hotloop.protocol import validate
 
     def step(core, step=EngineCore.step):
         step(core)
         for run in core.scheduler.running:
             suffer(run.request)
+
+    def check_request(request, config, check_request=validate.check_request):
+        if request.cache_salt == "slow to check":
+            time.sleep(0.05)
+        check_request(request, config)
 
     def size_cache(args, config, memory, report, size_cache=memory_plan.size_cache):
         """A file beside the checkpoint says for how many blocks this replica has memory."""
@@ -45,3 +51,4 @@ if "hotloop.core.process" in sys.orig_argv:
         return size_cache(args, config, memory, report)
 
     EngineCore.step, memory_plan.size_cache = step, size_cache
+    validate.check_request = check_request
