@@ -52,7 +52,7 @@ class CompletionChoice(Struct, omit_defaults=True):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: FinishReason | None
-    stop_reason: int | str | None = None
+    stop_reason: int | str | None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptLogprobs | None = None
@@ -97,7 +97,7 @@ class ChatMessage(Struct, omit_defaults=True):
     role: Literal["assistant"]
     content: str | None
     refusal: None
-    reasoning: str | None = None
+    reasoning: str | None
     tool_calls: list[ToolCall] | None = None
 
 
@@ -106,7 +106,7 @@ class ChatChoice(Struct, omit_defaults=True):
     message: ChatMessage
     logprobs: ChatLogprobs | None
     finish_reason: ChatFinishReason | None
-    stop_reason: int | str | None = None
+    stop_reason: int | str | None
     token_ids: list[int] | None = None
 
 

@@ -31,6 +31,7 @@ def test_a_reply_has_its_text_reason_and_usage(reciting):
     (choice,) = reply.choices
     assert (choice.message.role, choice.message.content) == ("assistant", "red green blue")
     assert choice.finish_reason == "stop"
+    assert (choice.stop_reason, choice.message.reasoning) == (None, None)  # missing ones raise
     prompt = reciting.ok("/tokenize", prompt="Colours:")["count"]
     usage = reply.usage
     assert (usage.prompt_tokens, usage.completion_tokens) == (prompt, 4)

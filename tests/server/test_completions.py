@@ -136,3 +136,7 @@ def test_the_model_has_each_of_its_names_and_no_other(server):
     error = error_of(server.post(COMPLETIONS, model="other", prompt="a"), 404)
     assert (error["param"], error["code"]) == ("model", "model_not_found")
     assert server.http.get("/version").json() == {"version": hotloop.__version__}
+
+
+def test_a_choice_always_has_a_stop_reason(server):
+    assert server.sdk.completions.create(model="tiny", prompt="a").choices[0].stop_reason is None
