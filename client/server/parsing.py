@@ -18,7 +18,7 @@ RequestT = TypeVar("RequestT", bound=ModelRequest)
 _log = logging.getLogger(__name__)
 _MAX_LOGGED_FIELDS = 256
 _MAX_LOGGED_LENGTH = 64
-_FIELD_IN_MESSAGE = re.compile(r"(?:`\$\.|required field `)(\w+)")
+_FIELD_IN_MESSAGE = re.compile(r"(?:`\$\.|required field `(?!.*`\$\.))(\w+)")
 
 
 class Parser:
@@ -29,7 +29,8 @@ class Parser:
         fields = _decode(body)
         unknown = unsupported.refuse(fields, kind)
         try:
-            request = msgspec.convert(fields, kind, str_keys=True)
+            # Not strict: like vLLM, take 100.0 and "100" for the number that they spell.
+            request = msgspec.convert(fields, kind, strict=False, str_keys=True)
         except msgspec.ValidationError as error:
             if found := _FIELD_IN_MESSAGE.search(str(error)):
                 raise InvalidRequestError(found[1], str(error)) from None

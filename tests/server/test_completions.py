@@ -140,3 +140,11 @@ def test_the_model_has_each_of_its_names_and_no_other(server):
 
 def test_a_choice_always_has_a_stop_reason(server):
     assert server.sdk.completions.create(model="tiny", prompt="a").choices[0].stop_reason is None
+
+
+def test_numbers_may_be_spelled_as_vllm_allows(server):
+    def reply(**body):
+        return server.ok(COMPLETIONS, prompt=["7", "null"], stop="null", seed=1, **body)["choices"]
+
+    loose = reply(max_tokens=3.0, top_k="40", temperature="0.5")
+    assert loose == reply(max_tokens=3, top_k=40, temperature=0.5)
