@@ -159,7 +159,7 @@ def test_a_failure_ends_the_stream_with_an_error_that_the_sdk_raises(server):
         ("truncation", "auto"),
         ("n", 2),
         ("max_tokens", 5),
-        ("include", ["reasoning.encrypted_content"]),
+        ("include", ["file_search_call.results"]),
         ("reasoning", {"effort": "high"}),
         ("reasoning", {"summary": "detailed"}),
         ("text", {"format": {"type": "json_schema"}}),
@@ -177,3 +177,10 @@ def test_a_failure_ends_the_stream_with_an_error_that_the_sdk_raises(server):
 )
 def test_what_needs_state_or_is_malformed_is_refused(server, field, value):
     assert error_of(server.post(RESPONSES, **{"input": "a", field: value}), 400)["param"] == field
+
+
+def test_a_stateless_client_gets_plain_reasoning_in_place_of_encrypted(reciting):
+    stateless = {"store": False, "include": ["reasoning.encrypted_content"]}
+    reasoning, message = reciting.ok(RESPONSES, **GREEDY, input="Why", **stateless)["output"]
+    assert reasoning["content"][0]["text"] == "let me see"
+    assert message["content"][0]["logprobs"] == []

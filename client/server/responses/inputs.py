@@ -16,6 +16,7 @@ from hotloop.protocol.errors import InvalidRequestError
 _SAME_FIELDS = (
     *GenerationRequest.__struct_fields__,
     "parallel_tool_calls",
+    "logprobs",
     "top_logprobs",
     "chat_template_kwargs",
 )
@@ -27,7 +28,6 @@ def as_chat(request: ResponseRequest) -> ChatRequest:
         **{name: getattr(request, name) for name in _SAME_FIELDS},
         messages=_messages(request),
         max_tokens=request.max_output_tokens,
-        logprobs=bool(request.include or request.top_logprobs),
         response_format=ResponseFormat(wanted.type, wanted) if wanted else None,
         reasoning_effort=request.reasoning.effort if request.reasoning else None,
         tools=[_nested("tools", tool) for tool in request.tools] if request.tools else None,

@@ -11,7 +11,7 @@ import hotloop
 from hotloop.client.server import limits
 from hotloop.client.server.errors import ApiError
 from hotloop.client.server.replies import Status, Version
-from hotloop.client.server.requests import GenerationRequest, ModelRequest, ResponseRequest
+from hotloop.client.server.requests import GenerationRequest, ModelRequest
 from hotloop.client.server.service import Service
 from hotloop.client.server.web import openapi, wire
 from hotloop.client.server.web.auth import RequireKey
@@ -126,8 +126,6 @@ class _Endpoint:
 
 
 def _has_logprobs(request: ModelRequest) -> bool:
-    if isinstance(request, ResponseRequest):
-        return bool(request.include or request.top_logprobs)
     asked = getattr(request, "logprobs", None)
     return asked is not None and asked is not False
 
