@@ -103,6 +103,10 @@ def _normalize(message: dict[str, Any], template: str) -> dict[str, Any]:
     # SDKs send a reply back with its unused keys, and templates test for a key's presence.
     normal = {k: v for k, v in message.items() if k == "content" or v not in (None, [])}
     role = normal.get("role")
+    if "function_call" in normal and "function_call" not in template:
+        raise InvalidRequestError("messages", "function_call is not supported; use tool_calls")
+    if role == "assistant":
+        normal["content"] = normal.get("content") or normal.get("refusal")
     if not isinstance(role, str) or role in _COMMON_ROLES:
         return normal
     if f"'{role}'" in template or f'"{role}"' in template:

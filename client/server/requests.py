@@ -11,7 +11,7 @@ Count = Annotated[int, Meta(ge=0)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)]
 
-_TEXT_PART = {"type": "object", "required": ["type", "text"]}
+_TEXT_PART = {"type": "object", "required": ["type"]}
 _CONTENT = {
     "type": ["string", "array", "null"],
     "items": {"anyOf": [{"type": "string"}, _TEXT_PART]},

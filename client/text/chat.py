@@ -14,7 +14,7 @@ from hotloop.protocol.errors import InvalidRequestError
 
 Conversation = Sequence[Mapping[str, Any]]
 
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
 
 def read_template(template: str | os.PathLike[str]) -> str:
@@ -154,8 +154,9 @@ def _text_of(content: Any) -> str:
 
 
 def _text_of_part(part: Any) -> str:
-    is_text_part = isinstance(part, Mapping) and part.get("type") in _TEXT_PARTS
-    text = part.get("text") if is_text_part else part
+    text = part
+    if isinstance(part, Mapping) and (kind := part.get("type")) in _TEXT_PARTS:
+        text = part.get("refusal" if kind == "refusal" else "text")
     if not isinstance(text, str):
         raise _bad_messages("only text parts are supported", part)
     return text

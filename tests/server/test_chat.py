@@ -114,6 +114,12 @@ def test_the_developer_role_content_parts_and_null_content_lose_no_text(server):
     assert rendered(server, messages).replace("<s> ", "<s>") == expected
 
 
+def test_an_earlier_reply_may_be_a_refusal_or_empty(reciting):
+    replies = [{"content": None, "refusal": "a"}, {}]
+    replies += [{"content": [{"type": "refusal", "refusal": "b"}]}]
+    assert rendered(reciting, [{"role": "assistant"} | reply for reply in replies]) == "ab"
+
+
 def test_a_template_gets_its_variables_and_the_roles_that_it_knows(reciting):
     echoed = {"role": "assistant", "content": "b", "tool_calls": None, "refusal": None}
     messages = [{"role": "developer", "content": "a"}, echoed]
