@@ -132,6 +132,7 @@ def test_the_model_has_each_of_its_names_and_no_other(server):
     cards = server.sdk.models.list().data
     assert [(c.id, c.max_model_len) for c in cards] == [("tiny", 32768), ("org/alias", 32768)]
     assert server.sdk.models.retrieve("org/alias") == cards[1]
+    assert server.http.get("/v1/models/").json() == server.http.get("/v1/models").json()
     assert server.ok(COMPLETIONS, model="org/alias", prompt="a")["model"] == "org/alias"
     error = error_of(server.post(COMPLETIONS, model="other", prompt="a"), 404)
     assert (error["param"], error["code"]) == ("model", "model_not_found")

@@ -25,8 +25,9 @@ _TRACE_HEADERS = ("traceparent", "tracestate")
 def build_app(service: Service, settings: Settings) -> ASGIApp:
     queries = _Queries(service, settings)
     routes = [  # a model's name may hold slashes
-        routing.Route(route.path.replace("}", ":path}"), _Endpoint(route, service, queries))
+        routing.Route(route.path.replace("}", ":path}") + end, _Endpoint(route, service, queries))
         for route in ROUTES
+        for end in ("/", "")
     ]
     # A bare router, since each of Starlette's usual layers would handle every chunk of a stream.
     app: ASGIApp = routing.Router(routes, redirect_slashes=False, default=_no_such_route)
