@@ -72,9 +72,10 @@ def test_a_full_queue_is_a_429_and_a_busy_engine_is_healthy(server):
 def test_health_fails_while_the_core_is_frozen(server):
     with frozen(server.core):
         wait_until(lambda: server.http.get("/health").status_code != 200, 30)
-        for path in ("/health", "/ready"):
-            assert error_of(server.http.get(path), 503)["code"] == "engine_unhealthy"
+        for path in ("/health", "/ready", "/metrics"):
+            assert error_of(server.http.get(path, timeout=20), 503)["code"] == "engine_unhealthy"
     wait_until(lambda: server.http.get("/health").status_code == 200, 30)
+    assert server.http.get("/metrics").status_code == 200
 
 
 def test_only_long_prompts_leave_the_event_loop(server):

@@ -1,5 +1,7 @@
 """The ASGI application: it connects each route to the service."""
 
+import asyncio
+
 from msgspec import Struct
 from starlette import routing
 from starlette.middleware.cors import CORSMiddleware
@@ -70,8 +72,14 @@ class _Queries:
         return await self.health()
 
     async def metrics(self) -> object:
-        # A core answers between steps, and so may be late without being unhealthy.
-        metrics = await self._service.engine.get_metrics(self._prefix)
+        asking = asyncio.create_task(self._service.engine.get_metrics(self._prefix))
+        try:
+            # A core answers between steps, and so may be late without being unhealthy.
+            while not (await asyncio.wait([asking], timeout=self._health_timeout))[0]:
+                await self.health()
+        finally:
+            asking.cancel()
+        metrics = asking.result()
         for metric in metrics:
             metric.labels["model_name"] = self._service.model(None).id
         return Response(prometheus_text(metrics, self._prefix), media_type=PROMETHEUS_TYPE)
