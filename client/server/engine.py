@@ -8,8 +8,9 @@ from typing import Any
 
 from hotloop.client.async_llm import AsyncLLM
 from hotloop.client.loop_driver import LoopDriver
-from hotloop.client.prompts import Prompt
+from hotloop.client.options import Options
 from hotloop.client.request import Request
+from hotloop.client.server import limits
 from hotloop.client.server.errors import TooLongError
 from hotloop.client.text.tokenizer import Tokenizer
 from hotloop.protocol.errors import InvalidRequestError
@@ -46,14 +47,15 @@ class ServedEngine(AsyncLLM):
     ) -> list[Request]:
         """Tokenize and check every prompt, and start none. Safe on any thread."""
         options = self._builder.options(params)
-        if tokenization["truncate_prompt_tokens"] is None:
-            for given in prompts:
-                self._refuse_endless(given.get("prompt", ""))
+        _check_copies(options, len(prompts))
+        truncated = tokenization["truncate_prompt_tokens"] is not None
+        check_length = self.refuse_huge if truncated else self._refuse_endless
         requests = []
-        for index, prompt in enumerate(self._builder.prompts(prompts, tokenization)):
+        for index, given in enumerate(prompts):  # in turn, so that the first mistake ends the work
+            check_length(given.get("prompt", ""))
+            prompt = None
             try:
-                if isinstance(prompt, InvalidRequestError):
-                    raise prompt
+                prompt = self._builder.prompt(given, tokenization)
                 requests.append(
                     self._builder.request(
                         label, prompt, options, priority, trace_headers=trace_headers
@@ -62,7 +64,7 @@ class ServedEngine(AsyncLLM):
             except InvalidRequestError as error:
                 if error.field not in ("prompt", "prompt_token_ids"):
                     raise
-                length = len(prompt.token_ids) if isinstance(prompt, Prompt) else 0
+                length = 0 if prompt is None else len(prompt.token_ids)
                 kind = TooLongError if length >= self.config.max_model_len else InvalidRequestError
                 where = f" (at index {index})" if len(prompts) > 1 else ""
                 raise kind("prompt", error.problem + where) from None
@@ -80,6 +82,12 @@ class ServedEngine(AsyncLLM):
             finally:
                 self._abort(requests)
 
+    def refuse_huge(self, text: str) -> None:
+        """The limit on a text that is tokenized in full, however little of it fits."""
+        most = max(limits.MAX_TOKENIZED, 8 * self.config.max_model_len)
+        if (size := len(text.encode())) > most:
+            raise InvalidRequestError("prompt", f"has {size} bytes of text; the limit is {most}")
+
     def _refuse_endless(self, text: str) -> None:
         """Megabytes take seconds to tokenize, so stop once a text's start is twice too long."""
         context = self.config.max_model_len
@@ -93,6 +101,17 @@ class ServedEngine(AsyncLLM):
                     f"but the context (max_model_len) is {context}",
                 )
             length *= 2
+
+
+def _check_copies(options: Options, prompts: int) -> None:
+    grammar = len(options.grammar.text) if options.grammar else 0
+    allowed = 8 * len(options.for_core.allowed_token_ids or ())
+    if (count := prompts * options.n) * (grammar + allowed) > limits.MAX_COPIED:
+        raise InvalidRequestError(
+            "grammar" if grammar > allowed else "allowed_token_ids",
+            f"is too large for {count} sequences; "
+            f"n times the number of prompts may be {limits.MAX_COPIED // (grammar + allowed)}",
+        )
 
 
 class Run:

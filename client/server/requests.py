@@ -6,6 +6,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from hotloop.client.server import limits
 from hotloop.client.server.assistant.tools import MAX_TOOLS
+from hotloop.protocol.validate import MAX_BAD_WORDS
 
 Count = Annotated[int, Meta(ge=0)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
@@ -86,7 +87,7 @@ class SamplingFields(ModelRequest, kw_only=True):
     repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[Count] | None = None
-    bad_words: list[str] | None = None
+    bad_words: Annotated[list[StopString], Meta(max_length=MAX_BAD_WORDS)] | None = None
     skip_special_tokens: bool | None = None
 
 

@@ -29,6 +29,7 @@ def tokenize(engine: ServedEngine, template: Template, request: TokenizeRequest)
         add_special_tokens = bool(request.add_special_tokens)
     else:
         raise InvalidRequestError("prompt", "give either prompt or messages")
+    engine.refuse_huge(text)
     (ids,) = tokenizer.encode([text], add_special_tokens)
     names = tokenizer.pretrained.convert_ids_to_tokens(ids) if request.return_token_strs else None
     return Tokenized(len(ids), engine.config.max_model_len, ids, names)

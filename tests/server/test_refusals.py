@@ -17,6 +17,7 @@ from hotloop.client.server.web.routes import ROUTES
 from tests.server.support import CHAT, COMPLETIONS, HELLO, error_of
 
 BASES = {CHAT: {"messages": HELLO, "max_tokens": 2}, COMPLETIONS: {"prompt": "a", "max_tokens": 2}}
+HUGE = "é" * (limits.MAX_TOKENIZED // 2 + 1)
 
 EITHER_ROUTE = [
     ("tools", [{"type": "function", "function": {"name": "f"}}]),
@@ -47,6 +48,7 @@ EITHER_ROUTE = [
     ("logit_bias", {"320": 1}),
     ("logit_bias", {"word": 1}),
     ("stop_token_ids", [320]),
+    ("bad_words", ["a"] * 513),
     ("min_tokens", 3),
     ("max_tokens", 0),
     ("truncate_prompt_tokens", 0),
@@ -78,6 +80,13 @@ def test_a_bad_field_is_a_400_that_names_it_even_when_streaming(server, route, f
         (COMPLETIONS, {"prompt": "a", "stream_options": {}}, "stream_options"),
         (COMPLETIONS, {"prompt": "a", "stream": True, "prompt_logprobs": 1}, "prompt_logprobs"),
         (COMPLETIONS, {"prompt": [5] * 32000, "n": 8, "echo": True, "logprobs": 20}, "echo"),
+        (COMPLETIONS, {"prompt": HUGE, "truncate_prompt_tokens": 8}, "prompt"),
+        (
+            COMPLETIONS,
+            {"prompt": ["a"] * 12, "allowed_token_ids": [5] * 700_000},
+            "allowed_token_ids",
+        ),
+        ("/tokenize", {"prompt": HUGE}, "prompt"),
         (CHAT, {}, "messages"),
         ("/tokenize", {}, "prompt"),
         ("/tokenize", {"prompt": "a", "messages": HELLO}, "messages"),

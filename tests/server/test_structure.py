@@ -93,3 +93,9 @@ def test_two_constraints_are_refused(server):
     both = {"response_format": {"type": "json_object"}, "guided_regex": "a"}
     error = error_of(server.post(CHAT, messages=user("a"), **both), 400)
     assert error["message"] == "guided_regex: cannot be combined with response_format"
+
+
+def test_a_large_grammar_is_not_copied_for_thousands_of_prompts(reciting):
+    choices = [f"choice {number}" for number in range(3000)]
+    response = reciting.post(COMPLETIONS, prompt=["a"] * 2048, guided_choice=choices)
+    assert error_of(response, 400)["param"] == "guided_choice"
