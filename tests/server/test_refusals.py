@@ -192,14 +192,13 @@ def test_an_internal_exception_shows_its_details_only_in_the_log(server):
 
 
 @pytest.mark.parametrize("header", [None, "Bearer the-ke", "Bearer", "Basic the-key", "Bearer é"])
-def test_only_health_and_ready_answer_without_the_key(reciting, header):
+def test_only_health_ready_and_metrics_answer_without_the_key(reciting, header):
     headers = {} if header is None else {"Authorization": header.encode()}
     with httpx.Client(base_url=reciting.url, headers=headers, trust_env=False) as http:
         for path, method in [*((r.path, "POST" if r.request else "GET") for r in ROUTES)]:
-            expected = 200 if path in ("/health", "/ready") else 401
+            expected = 200 if path in ("/health", "/ready", "/metrics") else 401
             assert http.request(method, path).status_code == expected, path
         assert error_of(http.get("/unknown"), 401)["code"] == "invalid_api_key"
-        assert http.get("/metrics").status_code != 401
 
 
 def test_every_key_is_compared_in_constant_time():
