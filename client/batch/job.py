@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from dataclasses import replace
 
 import uvloop
 
@@ -11,7 +12,7 @@ from hotloop.client.batch.progress import Progress, report
 from hotloop.client.batch.runner import Runner
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.service import Service
-from hotloop.client.server.web.settings import Settings
+from hotloop.client.server.settings import Settings
 from hotloop.protocol.args import EngineArgs
 
 _ROWS_FOR_EACH_PLACE = 2
@@ -47,14 +48,8 @@ async def _answer(
     engine: ServedEngine, settings: Settings, names: list[str], files: BatchFiles
 ) -> None:
     window = _ROWS_FOR_EACH_PLACE * engine.config.max_num_seqs * engine.config.data_parallel_size
-    service = Service(
-        engine,
-        names,
-        max(settings.max_num_queued_reqs, window),
-        tool_call_parser=settings.tool_call_parser,
-        reasoning_parser=settings.reasoning_parser,
-        default_chat_template_kwargs=settings.default_chat_template_kwargs,
-    )
+    room = max(settings.max_num_queued_reqs, window)
+    service = Service(engine, replace(settings, served_model_name=names, max_num_queued_reqs=room))
     with contextlib.closing(Progress(files)) as progress:
 
         def record(outcome: Outcome) -> None:

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from hotloop.client.cli import flags, serve
-from hotloop.client.server.web.settings import Settings
+from hotloop.client.server.settings import Settings
 from hotloop.protocol.errors import ConfigError
 
 USAGE = "hotloop run-batch -i INPUT -o OUTPUT --model MODEL [options]"

@@ -8,8 +8,8 @@ from typing import Any
 from hotloop.client.cli import flags
 from hotloop.client.cli.engine import read_key
 from hotloop.client.server.assistant import REASONING_PARSERS, TOOL_CALL_PARSERS
+from hotloop.client.server.settings import Settings
 from hotloop.client.server.web.remote import Remote
-from hotloop.client.server.web.settings import Settings
 from hotloop.client.text.chat import read_template
 from hotloop.protocol.args import argument_types
 from hotloop.protocol.errors import ConfigError

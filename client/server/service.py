@@ -3,8 +3,7 @@
 import contextlib
 import reprlib
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Mapping
 
 import msgspec
 from msgspec import Struct
@@ -29,6 +28,7 @@ from hotloop.client.server.requests import (
     TokenizeRequest,
 )
 from hotloop.client.server.responses.generation import ResponseGeneration
+from hotloop.client.server.settings import Settings
 
 _SEQUENCE_WEIGHT = 64
 """Building one sequence takes about as long as tokenizing this many bytes."""
@@ -39,24 +39,18 @@ _GRAMMAR_FIELDS = ("tools", "text", "response_format", *structure.FIELDS)
 
 class Service:
     def __init__(
-        self,
-        engine: ServedEngine,
-        names: Sequence[str],
-        max_sequences: int,
-        *,
-        tool_call_parser: str | None = None,
-        reasoning_parser: str | None = None,
-        default_chat_template_kwargs: Mapping[str, Any] | None = None,
-        ledger: Ledger | None = None,
-        index: int = 0,
+        self, engine: ServedEngine, settings: Settings, ledger: Ledger | None = None, index: int = 0
     ) -> None:
-        """ledger, index: how `max_sequences` is shared with the services of other processes."""
+        """ledger, index: how the queue limit is shared with the services of other processes."""
         self.engine = engine
-        self.admission = Admission(max_sequences, ledger, index)
+        self.admission = Admission(settings.max_num_queued_reqs, ledger, index)
         self._template = Template(
-            engine, tool_call_parser, reasoning_parser, default_chat_template_kwargs or {}
+            engine,
+            settings.tool_call_parser,
+            settings.reasoning_parser,
+            settings.default_chat_template_kwargs or {},
         )
-        self._names = list(names)
+        self._names = settings.served_model_name or [engine.config.model.name]
         self._created = int(time.time())
         self._parser = Parser()
         self._offload = Offload()

@@ -16,6 +16,7 @@ from hotloop.client.batch.runner import Runner
 from hotloop.client.cli import main
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.service import Service
+from hotloop.client.server.settings import Settings
 from hotloop.protocol.errors import EngineDeadError
 from tests.batch.support import read, row, write
 from tests.client.support import python, run, running_python, sentencepiece_tokenizer, wait_until
@@ -127,7 +128,8 @@ def answer(engine, path, rows, window, max_sequences=100, record=lambda outcome:
         record(outcome)
 
     async def go(file):
-        runner = Runner(Service(engine, ["m"], max_sequences), window, note)
+        service = Service(engine, Settings(max_num_queued_reqs=max_sequences))
+        runner = Runner(service, window, note)
         await runner.run(taken.append(each) or each for each in read_rows(file))
 
     with write(path, rows).open("rb") as file:

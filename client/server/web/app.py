@@ -15,10 +15,10 @@ from hotloop.client.server.errors import ApiError
 from hotloop.client.server.replies import Status, Version
 from hotloop.client.server.requests import GenerationRequest, ModelRequest
 from hotloop.client.server.service import Service
+from hotloop.client.server.settings import Settings
 from hotloop.client.server.web import openapi, wire
 from hotloop.client.server.web.auth import RequireKey
 from hotloop.client.server.web.routes import ROUTES, Route
-from hotloop.client.server.web.settings import Settings
 from hotloop.client.telemetry.metrics import PROMETHEUS_TYPE, prometheus_text
 
 _TRACE_HEADERS = ("traceparent", "tracestate")

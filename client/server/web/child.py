@@ -9,9 +9,9 @@ import threading
 import msgspec
 
 from hotloop.client.server.admission import Ledger
+from hotloop.client.server.settings import Settings
 from hotloop.client.server.web.frontend import log_to_stderr, run_frontend
 from hotloop.client.server.web.remote import Remote
-from hotloop.client.server.web.settings import Settings
 from hotloop.protocol.errors import ErrorInfo, HotloopError
 
 

@@ -15,8 +15,8 @@ import uvloop
 from hotloop.client.server.admission import Ledger
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.service import Service
+from hotloop.client.server.settings import Settings
 from hotloop.client.server.web.app import build_app
-from hotloop.client.server.web.settings import Settings
 
 BACKLOG = 4096
 
@@ -39,16 +39,7 @@ def run_frontend(
     index: int = 0,
 ) -> None:
     """`on_ready` gets the model's name. Raises `EngineDeadError` if the engine stops for good."""
-    service = Service(
-        engine,
-        settings.served_model_name or [engine.config.model.name],
-        settings.max_num_queued_reqs,
-        tool_call_parser=settings.tool_call_parser,
-        reasoning_parser=settings.reasoning_parser,
-        default_chat_template_kwargs=settings.default_chat_template_kwargs,
-        ledger=ledger,
-        index=index,
-    )
+    service = Service(engine, settings, ledger, index)
     _tune_interpreter()
     uvloop.run(_serve(service, settings, listener, on_ready))
 

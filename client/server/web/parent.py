@@ -15,9 +15,9 @@ from collections.abc import Callable
 import msgspec
 
 from hotloop.client.server.admission import Ledger
+from hotloop.client.server.settings import Settings
 from hotloop.client.server.web import child
 from hotloop.client.server.web.remote import Remote
-from hotloop.client.server.web.settings import Settings
 from hotloop.protocol.errors import HotloopError
 
 _log = logging.getLogger(__name__)

@@ -8,10 +8,10 @@ import socket
 import sys
 
 from hotloop.client.server.engine import ServedEngine
+from hotloop.client.server.settings import Settings
 from hotloop.client.server.web.frontend import BACKLOG, log_to_stderr, run_frontend
 from hotloop.client.server.web.parent import run_frontends
 from hotloop.client.server.web.remote import Remote
-from hotloop.client.server.web.settings import Settings
 from hotloop.client.supervisor import Supervisor
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import ConfigError
