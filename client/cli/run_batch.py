@@ -15,6 +15,8 @@ _AS_FOR_SERVE = (
     "tool_call_parser",
     "reasoning_parser",
     "default_chat_template_kwargs",
+    "generation_config",
+    "override_generation_config",
 )
 
 
@@ -23,25 +25,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     file: dict[str, Any] = {"required": True, "metavar": "FILE"}
     group.add_argument("-i", "--input-file", help="A request on each line; - is stdin.", **file)
     group.add_argument("-o", "--output-file", help="An outcome on each line; - is stdout.", **file)
-    group.add_argument("--model", dest="model_flag", metavar="MODEL", help="The same as MODEL.")
     earlier = group.add_mutually_exclusive_group()
     earlier.add_argument("--overwrite", action="store_true", help="Start over instead of resuming.")
     earlier.add_argument("--retry-failed", action="store_true", help="Run failed rows again.")
-    for name in _AS_FOR_SERVE:
-        text, how = serve.FLAGS[name]
-        group.add_argument("--" + name.replace("_", "-"), help=text, **how)
-    group.add_argument(
-        "--enable-auto-tool-choice", action="store_true", help="vLLM's flag. This is always so."
-    )
+    serve.add_settings(group, _AS_FOR_SERVE)
     flags.add_engine_flags(parser, needs_model=False)
 
 
 def run(options: argparse.Namespace) -> None:
     from hotloop.client.batch.job import run_batch  # the other commands need none of it
 
-    if (options.model is None) == (options.model_flag is None):
+    serve.settle_model(options)
+    if options.model is None:
         raise ConfigError("give one model, with --model MODEL")
-    options.model = options.model or options.model_flag
     run_batch(
         flags.engine_args(options),
         Settings(**{name: getattr(options, name) for name in _AS_FOR_SERVE}),

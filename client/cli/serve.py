@@ -1,8 +1,8 @@
 """`hotloop serve`: the OpenAI-compatible server."""
 
 import argparse
-import dataclasses
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from hotloop.client.cli import flags
@@ -69,6 +69,14 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "Template variables, which a request's chat_template_kwargs override.",
         {"type": _json_object, "metavar": "JSON"},
     ),
+    "generation_config": (
+        "auto takes sampling defaults from the checkpoint, and vllm ignores them.",
+        {"choices": ["auto", "vllm"]},
+    ),
+    "override_generation_config": (
+        """Sampling defaults that take precedence, such as '{"temperature": 0.6}'.""",
+        {"type": _json_object, "metavar": "JSON"},
+    ),
     "allowed_origins": ("The origins that browsers may call from. By default none.", _LIST),
     "allowed_methods": ("The methods allowed to those origins. By default all.", _LIST),
     "allowed_headers": ("The headers allowed to those origins. By default all.", _LIST),
@@ -84,20 +92,33 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 _ALWAYS_SO = (
     "--enable-auto-tool-choice",
     "--enable-prompt-tokens-details",
+    "--enable-chunked-prefill",
     "--disable-uvicorn-access-log",
+    "--disable-log-requests",
+    "--no-enable-log-requests",
 )
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("server")
-    for field in dataclasses.fields(Settings):
-        text, how = FLAGS[field.name]
-        text += f" Default: {field.default}." if field.default else ""
-        group.add_argument(
-            "--" + field.name.replace("_", "-"), default=field.default, help=text, **how
-        )
+def add_settings(group: argparse._ArgumentGroup, names: Iterable[str]) -> None:
+    """The flags for these `Settings`, and those of vLLM that change nothing."""
+    group.add_argument("--model", dest="model_flag", metavar="MODEL", help="The same as MODEL.")
+    for name in names:
+        (text, how), default = FLAGS[name], getattr(Settings, name)
+        text += f" Default: {default}." if default else ""
+        group.add_argument("--" + name.replace("_", "-"), default=default, help=text, **how)
     for flag in _ALWAYS_SO:
         group.add_argument(flag, action="store_true", help="vLLM's flag. This is always so here.")
+
+
+def settle_model(options: argparse.Namespace) -> None:
+    if options.model_flag is not None:
+        if options.model is not None:
+            raise ConfigError("give one model, as MODEL or with --model")
+        options.model = options.model_flag
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser.add_argument_group("server"), FLAGS)
     group = parser.add_argument_group("a running engine")
     group.add_argument("--connect", metavar="ADDRESS", help="Attach to a `hotloop engine`.")
     keys = group.add_mutually_exclusive_group()
@@ -110,6 +131,7 @@ def run(options: argparse.Namespace) -> None:
     from hotloop.client.server.web.run import serve  # the other commands need no web stack
 
     settings = Settings(**{name: getattr(options, name) for name in FLAGS})
+    settle_model(options)
     if options.connect is not None:
         serve(_remote(options), settings)
     elif options.model is None:

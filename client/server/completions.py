@@ -67,8 +67,7 @@ class TextGeneration(Generation):
         if request.max_completion_tokens is not None:
             settings["max_tokens"] = request.max_completion_tokens
         elif request.max_tokens is UNSET:
-            defaults = self._engine.config.model.sampling_defaults
-            settings["max_tokens"] = defaults.get("max_tokens", _DEFAULT_MAX_TOKENS)
+            settings["max_tokens"] = self._defaults.get("max_tokens", _DEFAULT_MAX_TOKENS)
         elif self._only_echo:
             if not request.echo:
                 raise InvalidRequestError("max_tokens", "must be at least 1, unless echo=true")

@@ -36,6 +36,7 @@ class Origin:
 
     engine: ServedEngine
     model: str
+    sampling_defaults: dict[str, Any]
     trace_headers: Mapping[str, str] | None
 
 
@@ -49,6 +50,7 @@ class Generation(abc.ABC):
             raise InvalidRequestError("prompt_logprobs", "cannot be combined with stream=true")
         self.streamed = bool(request.stream)
         self._engine = origin.engine
+        self._defaults = origin.sampling_defaults
         self._trace_headers = origin.trace_headers
         label = id_prefix + (request.request_id or uuid.uuid4().hex)
         self._head = (label, int(time.time()), origin.model)
@@ -138,8 +140,7 @@ class Generation(abc.ABC):
         # A prompt's logprobs are too much work for the loop, and a thread needs a finished request.
         in_parts = self.streamed and "prompt_logprobs" not in settings
         kind = RequestOutputKind.DELTA if in_parts else RequestOutputKind.FINAL_ONLY
-        defaults = self._engine.config.model.sampling_defaults
-        self._params = SamplingParams(**defaults | given | settings, output_kind=kind)
+        self._params = SamplingParams(**self._defaults | given | settings, output_kind=kind)
         keep = request.truncate_prompt_tokens
         if keep is not None and (keep == 0 or keep >= 2**31):
             raise InvalidRequestError("truncate_prompt_tokens", f"{keep} is not a length, or -1")

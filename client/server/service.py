@@ -51,6 +51,8 @@ class Service:
             settings.default_chat_template_kwargs or {},
         )
         self._names = settings.served_model_name or [engine.config.model.name]
+        own = engine.config.model.sampling_defaults if settings.generation_config == "auto" else {}
+        self._defaults = own | (settings.override_generation_config or {})
         self._created = int(time.time())
         self._parser = Parser()
         self._offload = Offload()
@@ -64,7 +66,7 @@ class Service:
         self, request: ModelRequest, trace_headers: Mapping[str, str] | None = None
     ) -> AsyncIterator[Struct | Stream]:
         """The reply, or its stream. Every refusal is raised on entry, and leaving ends the work."""
-        origin = Origin(self.engine, self.model(request.model).id, trace_headers)
+        origin = Origin(self.engine, self.model(request.model).id, self._defaults, trace_headers)
         self.engine.check_alive()
         count = _count_sequences(request)
         with self.admission.hold(count), fields.naming(request):

@@ -7,7 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from hotloop.client.telemetry.metrics import PREFIX
-from hotloop.protocol.errors import ConfigError
+from hotloop.protocol.errors import ConfigError, InvalidRequestError
+from hotloop.protocol.params import SamplingParams
+
+_OVERRIDES = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +37,8 @@ class Settings:
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     default_chat_template_kwargs: dict[str, Any] | None = None
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] | None = None
     allowed_origins: list[str] | None = None
     allowed_methods: list[str] | None = None
     allowed_headers: list[str] | None = None
@@ -54,7 +67,17 @@ class Settings:
             bool(self.allowed_origins) or all(value is None for value in cors),
             "--allowed-methods, --allowed-headers and --allow-credentials need --allowed-origins",
         )
+        self._check_overrides()
         self._check_tls()
+
+    def _check_overrides(self) -> None:
+        flag, given = "--override-generation-config", self.override_generation_config or {}
+        for name in given:
+            _need(name in _OVERRIDES, f"{flag} takes {', '.join(_OVERRIDES)}, not {name!r}")
+        try:
+            SamplingParams(**given)
+        except InvalidRequestError as error:
+            raise ConfigError(f"{flag}: {error}") from None
 
     def _check_tls(self) -> None:
         if self.ssl_certfile is None:

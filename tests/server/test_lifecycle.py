@@ -164,6 +164,19 @@ def test_tls(chat_model, tmp_path):
         assert [card.id for card in server.sdk.models.list()] == [chat_model]
 
 
+def test_a_vllm_command_line_sets_the_sampling_defaults(chat_model, tmp_path):
+    flags = ["--model", chat_model, "--device", "cpu", "--generation-config", "vllm"]
+    flags += ["--override-generation-config", '{"temperature": 5}']
+    flags += ["--enable-chunked-prefill", "--disable-log-requests"]
+    with serving(tmp_path, None, *flags) as server:
+
+        def sample(**fields):
+            return server.ok(COMPLETIONS, prompt="hello", seed=1, **fields)["choices"]
+
+        assert sample() == sample(temperature=5, top_k=0)
+        assert sample(temperature=0.01) != sample() != sample(top_k=1)
+
+
 def test_a_taken_port_fails_before_the_model_is_looked_at(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -187,6 +200,9 @@ def test_a_taken_port_fails_before_the_model_is_looked_at(tmp_path):
         (["--connect", "ipc:///none"], "MODEL cannot be honoured with --connect"),
         (["--metrics-prefix", "my-engine"], "--metrics-prefix"),
         (["--key", "secret"], "--api-key"),
+        (["--model", "another"], "one model"),
+        (["--override-generation-config", '{"num_beams": 2}'], "num_beams"),
+        (["--override-generation-config", '{"top_p": 2}'], "top_p"),
     ],
 )
 def test_flags_that_cannot_be_honoured_are_refused(tmp_path, capsys, flags, cause):
