@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -131,6 +132,11 @@ def run(options: argparse.Namespace) -> None:
     from hotloop.client.server.web.run import serve  # the other commands need no web stack
 
     settings = Settings(**{name: getattr(options, name) for name in FLAGS})
+    if os.environ.get("VLLM_API_KEY") and not settings.api_key:
+        raise ConfigError(
+            "VLLM_API_KEY is set but not read, so the server would be open to all; "
+            'pass --api-key "$VLLM_API_KEY", or unset it'
+        )
     settle_model(options)
     if options.connect is not None:
         serve(_remote(options), settings)

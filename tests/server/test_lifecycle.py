@@ -208,3 +208,9 @@ def test_a_taken_port_fails_before_the_model_is_looked_at(tmp_path):
 def test_flags_that_cannot_be_honoured_are_refused(tmp_path, capsys, flags, cause):
     assert cli.main(["serve", str(tmp_path), *flags]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_a_server_that_vllm_would_guard_does_not_start_open(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    assert cli.main(["serve", str(tmp_path), "--port", "0"]) == 1
+    assert "pass --api-key" in capsys.readouterr().err
