@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from hotloop.client import cli
+from hotloop.client.server.web import run
 from tests.client.support import ROOT, has_exited, python, wait_until
 from tests.server.support import (
     CHAT,
@@ -214,3 +215,9 @@ def test_a_server_that_vllm_would_guard_does_not_start_open(tmp_path, capsys, mo
     monkeypatch.setenv("VLLM_API_KEY", "secret")
     assert cli.main(["serve", str(tmp_path), "--port", "0"]) == 1
     assert "pass --api-key" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_an_ipv6_listener_takes_ipv4_connections():
+    with run._listen("::ffff:127.0.0.1", 0) as listener:
+        socket.create_connection(("127.0.0.1", listener.getsockname()[1])).close()
