@@ -50,6 +50,11 @@ _PERCENTILES = _typed(
     "numbers from 0 to 100, with commas between",
     lambda values: all(0 <= value <= 100 for value in values),
 )
+_METRICS = _typed(
+    lambda text: text.split(","),
+    f"some of {','.join(summary.METRICS)}",
+    lambda names: set(names) <= summary.METRICS.keys(),
+) | {"metavar": "NAMES"}
 _SWITCH = {"action": "store_true"}
 
 # By group, each flag's default, help and way of parsing.
@@ -99,6 +104,7 @@ _FLAGS: dict[str, dict[str, tuple[Any, str, dict[str, Any]]]] = {
         "--request-timeout": (3600.0, "The seconds after which a request fails.", _ABOVE_ZERO),
     },
     "results": {
+        "--percentile-metrics": (",".join(summary.METRICS), "The latencies to print.", _METRICS),
         "--metric-percentiles": ("90,99", "Reported beside the median.", _PERCENTILES),
         "--save-result": (False, "Save the settings and figures as JSON.", _SWITCH),
         "--save-detailed": (False, "Save each request's timings too.", _SWITCH),
@@ -129,7 +135,7 @@ def run(options: argparse.Namespace) -> None:
     figures["client_cpu_share"] = cpu_seconds / figures["duration"]
     if result_path is not None:
         _save(result_path, options, figures, timings)
-    print(summary.table(figures, options.metric_percentiles))
+    print(summary.table(figures, options.percentile_metrics, options.metric_percentiles))
     if figures["client_cpu_share"] > _SATURATED:
         print("The load generator's core was fully busy, so the server may be faster than this.")
     if plot_path is not None:

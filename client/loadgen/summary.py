@@ -73,7 +73,7 @@ def _peak(timings: Sequence[Timing]) -> int:
     return int(np.cumsum([0, *(step for _, step in changes)]).max())
 
 
-def table(summary: Mapping[str, Any], percentiles: Sequence[float]) -> str:
+def table(summary: Mapping[str, Any], metrics: Sequence[str], percentiles: Sequence[float]) -> str:
     lines = [
         "Requests    {completed:,} completed and {failed:,} failed in {duration:,.2f} s, "
         "at most {max_concurrent_requests:,} at once",
@@ -85,10 +85,10 @@ def table(summary: Mapping[str, Any], percentiles: Sequence[float]) -> str:
     lines = [line.format_map(summary) for line in lines]
     columns = ["mean", "median", *(f"p{percentile:g}" for percentile in percentiles)]
     lines += ["", f"{'Milliseconds':22}" + "".join(f"{column:>12}" for column in columns)]
-    for metric, title in METRICS.items():
+    for metric in metrics:
         figures = (summary[f"{column}_{metric}_ms"] for column in columns)
         cells = ("-" if figure is None else f"{figure:,.2f}" for figure in figures)
-        lines.append(f"{title:22}" + "".join(f"{cell:>12}" for cell in cells))
+        lines.append(f"{METRICS[metric]:22}" + "".join(f"{cell:>12}" for cell in cells))
     for message, count in list(summary["errors"].items())[:_ERRORS_SHOWN]:
         lines.append(f"{count:,} failed: {message}")
     if count := summary["without_usage"]:

@@ -130,3 +130,10 @@ def test_a_server_that_is_not_there_is_one_clear_error(capsys):
         deaf.bind(("127.0.0.1", 0))
         assert bench(f"http://127.0.0.1:{deaf.getsockname()[1]}") == 1
     assert "cannot reach" in capsys.readouterr().err
+
+
+def test_the_latencies_to_print_can_be_chosen(mock, capsys):
+    assert bench(mock.url, "--percentile-metrics", "ttft,e2el") == 0
+    printed = capsys.readouterr().out
+    assert "End-to-end" in printed
+    assert "Inter-token" not in printed
