@@ -150,7 +150,7 @@ def _measure(options: argparse.Namespace) -> tuple[list[Timing], float]:
     """The timings, and the CPU time that taking them cost."""
     target = Target(_url(options), options.api_key, _headers(options), not options.insecure)
     timeout = min(options.request_timeout, 1e9)
-    models = probe.wait_for_models(target, options.ready_check_timeout_sec, timeout)
+    models = probe.wait_for_models(target, options.ready_check_timeout_sec)
     options.model = options.served_model_name or options.model or probe.first_model(models)
     trial, *bodies = _bodies(options, 1 + options.num_warmups + options.num_prompts)
     how: dict[str, Any] = {"endpoint": options.endpoint, "timeout": timeout}

@@ -13,13 +13,15 @@ from hotloop.client.loadgen.driver import send_requests
 from hotloop.protocol.errors import ConfigError
 
 _RETRY_SECONDS = 0.5
+_REPLY_SECONDS = 30
+"""A server may accept connections long before it answers, as ours does while it loads."""
 _RUNNING_USAGE = {"stream_options": {"continuous_usage_stats": True}}
 
 
-def wait_for_models(target: Target, patience: float, timeout: float) -> Whole:
+def wait_for_models(target: Target, patience: float) -> Whole:
     """The reply to /v1/models, once the server accepts connections and is no longer loading."""
 
-    async def ask() -> Whole:
+    async def ask(timeout: float) -> Whole:
         reply = Whole()
         with contextlib.closing(Pool(target)) as pool:
             await asyncio.wait_for(pool.exchange(target.message("/v1/models"), reply), timeout)
@@ -27,12 +29,13 @@ def wait_for_models(target: Target, patience: float, timeout: float) -> Whole:
 
     deadline = time.monotonic() + patience
     while True:
-        late = time.monotonic() >= deadline
+        left = deadline - time.monotonic()
         try:
-            if (reply := uvloop.run(ask())).status != 503 or late:
+            reply = uvloop.run(ask(max(left, _REPLY_SECONDS)))
+            if reply.status != 503 or left <= 0:
                 return reply
         except OSError as error:
-            if late:
+            if time.monotonic() >= deadline:
                 raise ConfigError(
                     f"cannot reach {target.url}: {str(error) or 'no reply'}"
                 ) from None

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from hotloop.client.cli import main
-from hotloop.client.loadgen import Target, send_requests
+from hotloop.client.loadgen import Target, probe, send_requests
 from hotloop.client.loadgen.prompts import random_prompts
 from tests.client.support import sentencepiece_tokenizer
 from tests.server.support import serving
@@ -137,3 +137,10 @@ def test_the_latencies_to_print_can_be_chosen(mock, capsys):
     printed = capsys.readouterr().out
     assert "End-to-end" in printed
     assert "Inter-token" not in printed
+
+
+def test_a_server_that_never_answers_is_not_awaited_for_an_hour(capsys, monkeypatch):
+    monkeypatch.setattr(probe, "_REPLY_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        assert bench(f"http://127.0.0.1:{mute.getsockname()[1]}") == 1
+    assert "no reply" in capsys.readouterr().err
