@@ -15,6 +15,7 @@ _MOST_GBNF_RULES = 1000
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _TEMPERATURE = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\btemperature\b", re.MULTILINE)
+_PARAMETRIC = re.compile(r"::[ \t]*_[ \t]*[:\[.]")
 _BLANK = r"(?:[ \t\n\r]|\\[ stnr]|\\x(?:20|09|0[aAdD]))"
 _ONLY_BLANKS = re.compile(rf"(?:{_BLANK}|\[{_BLANK}+\]|\(\?:|[()|?*+]|\{{\d+(?:,\d*)?\}})*+")
 
@@ -69,6 +70,8 @@ def _lark(grammar: str) -> str:
             raise InvalidRequestError(_FIELD, f"the GBNF grammar is not valid: {error}") from None
     if _TEMPERATURE.search(grammar):
         raise InvalidRequestError(_FIELD, "a grammar's rule cannot set its own temperature")
+    if _PARAMETRIC.search(grammar):  # llguidance has no limit on the work that they cause
+        raise InvalidRequestError(_FIELD, "a grammar cannot have parametric rules (name::_)")
     if mistake := evident_mistake_in(grammar):
         raise InvalidRequestError(_FIELD, f"the grammar is not valid: {mistake}")
     return grammar

@@ -133,6 +133,16 @@ def test_hostile_grammars_fail_alone(driver, monkeypatch):
     assert driver.wait(endless) is None and len(driver.tokens[endless]) == 60
 
 
+@pytest.mark.parametrize("special", ["", "| <|call|> | <[300]>"])
+def test_the_deadline_covers_building_the_first_state(driver, monkeypatch, special):
+    monkeypatch.setattr(compiler, "DEADLINE_SECONDS", 0.15)
+    assert "more than 0.15 s" in driver.wait(driver.submit(f"start: /{'a?b?' * 8000}/ {special}"))
+
+
+def test_text_that_looks_like_a_long_special_token_passes_the_check():
+    assert grammar_check.mistake_in(f'start: "<{"a" * 5000}>" "<é>" <end>', 5) is None
+
+
 def test_a_grammar_whose_masks_grow_slow_fails_alone(driver, monkeypatch):
     monkeypatch.setattr(grammars, "MASK_SECONDS", 0.01)
     options = {"max_tokens": 500, "ignore_eos": True}
