@@ -16,6 +16,7 @@ from hotloop.client.frontend import (
 )
 from hotloop.client.labels import Labels
 from hotloop.client.loop_driver import LoopDriver
+from hotloop.client.options import Options
 from hotloop.client.outputs import RequestOutput
 from hotloop.client.prompts import PromptType
 from hotloop.client.request import Request
@@ -41,6 +42,8 @@ class AsyncLLM(Frontend):
     ) -> None:
         super().__init__(engine_args, stat_loggers=stat_loggers)
         self._streaming = Labels()
+        self._checking: dict[object, str] = {}
+        """The ids of requests whose grammars are being checked, unless they have been aborted."""
         self._driver = LoopDriver(self._session)
         self._close_driver = weakref.finalize(self, self._driver.close)
 
@@ -63,10 +66,7 @@ class AsyncLLM(Frontend):
         Nothing queues up for a slow reader: each output covers all that came since the last.
         """
         tokens = self._builder.prompt(prompt, tokenization_kwargs)
-        if getattr(sampling_params, "structured_outputs", None) is None:
-            options = self._builder.options(sampling_params)
-        else:  # checking a new grammar takes long enough to delay other streams
-            options = await asyncio.to_thread(self._builder.options, sampling_params)
+        options, aborted = await self._options(sampling_params, request_id)
         request = self._builder.request(
             request_id, tokens, options, priority, trace_headers=trace_headers
         )
@@ -75,6 +75,8 @@ class AsyncLLM(Frontend):
             try:
                 self._session.submit([request], lambda _: due.set())
                 self._driver.poll_soon()
+                if aborted:
+                    self._abort([request])
                 while True:
                     await self._driver.wait(due)
                     if request.finished:
@@ -90,7 +92,9 @@ class AsyncLLM(Frontend):
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End every stream with one of these ids, with `finish_reason="abort"`."""
-        if requests := self._streaming.find(request_id):
+        ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        self._checking = {key: id_ for key, id_ in self._checking.items() if id_ not in ids}
+        if requests := self._streaming.find(ids):
             self._driver.attach()
             self._abort(requests)
 
@@ -138,6 +142,16 @@ class AsyncLLM(Frontend):
 
     async def __aexit__(self, *exception: object) -> None:
         self.shutdown()
+
+    async def _options(self, params: SamplingParams | None, id_: str) -> tuple[Options, bool]:
+        """The checked params, and whether the request was aborted in the meantime."""
+        if getattr(params, "structured_outputs", None) is None:
+            return self._builder.options(params), False
+        self._checking[key := object()] = str(id_)
+        try:  # checking a new grammar takes long enough to delay other streams
+            return await asyncio.to_thread(self._builder.options, params), key not in self._checking
+        finally:
+            self._checking.pop(key, None)
 
     def _abort(self, requests: list[Request]) -> None:
         if running := [request for request in requests if not request.finished]:

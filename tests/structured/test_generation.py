@@ -1,5 +1,6 @@
 """Regexes, choices and grammars, alone and together with the other sampling options."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -10,10 +11,17 @@ import regex
 import torch
 from tokenizers import Tokenizer
 
-from hotloop import LLM, InvalidRequestError, RequestFailedError, SamplingParams
+from hotloop import (
+    LLM,
+    AsyncLLM,
+    EngineArgs,
+    InvalidRequestError,
+    RequestFailedError,
+    SamplingParams,
+)
 from hotloop import StructuredOutputsParams as Structure
 from hotloop.client.grammar import as_lark
-from tests.client.support import sentencepiece_tokenizer
+from tests.client.support import collect, run, sentencepiece_tokenizer
 from tests.engine.support import assert_logprobs, load_reference, logits_of, start
 from tests.support.checkpoints import SMOLLM
 from tests.support.structured import CALL, END, OTHER_END, held_to
@@ -162,6 +170,7 @@ def test_a_request_that_cannot_go_on_fails_alone(llm):
         ("missing", {"grammar": "start: missing"}),
         ("GBNF.*missing", {"grammar": "root ::= missing"}),
         ("temperature", {"grammar": "start: a\na[temperature=0.5]: /a+/"}),
+        ("parametric", {"grammar": 'start: p::0x0\np::_: "a" %if bit_clear(0)'}),
         ("whitespace_pattern", {"json_object": True, "whitespace_pattern": "[*]"}),
         (
             "too deeply",
@@ -172,6 +181,18 @@ def test_a_request_that_cannot_go_on_fails_alone(llm):
 def test_a_bad_grammar_is_refused_when_it_is_added(llm, named, structure):
     with pytest.raises(InvalidRequestError, match=f"^structured_outputs: .*{named}"):
         llm.llm_engine.add_request("bad", "a", held_to(structure))
+
+
+def test_an_abort_reaches_a_stream_whose_grammar_is_being_checked(tiny_writer):
+    async def abort_one(engine):
+        params = held_to({"regex": "z{9}"})
+        streams = [asyncio.create_task(collect(engine.generate("a", params, id_))) for id_ in "xy"]
+        await asyncio.sleep(0)
+        await engine.abort("x")
+        return [(await stream)[-1].outputs[0].finish_reason for stream in streams]
+
+    with AsyncLLM(EngineArgs(tiny_writer, device="cpu", multiprocess=False)) as engine:
+        assert run(abort_one(engine)) == ["abort", "stop"]
 
 
 def test_it_needs_a_tokenizer(tiny_writer):
