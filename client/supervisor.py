@@ -64,8 +64,9 @@ class Supervisor:
             addresses.check_address(bind, key)
             listener, self.address = addresses.listen(bind)
             resources.enter_context(listener)
+            socket_file = resources.enter_context(contextlib.ExitStack())
             if key is None:
-                resources.callback(_remove, os.path.abspath(addresses.path_of(bind)))
+                socket_file.callback(_remove, os.path.abspath(addresses.path_of(bind)))
             for index in range(args.data_parallel_size):
                 self._replicas.append(replica := Replica(index, folder, self._baseline))
                 resources.callback(replica.close)
@@ -81,6 +82,7 @@ class Supervisor:
             )
             self._desk = Desk(endpoint, self._replicas, welcome)
             resources.callback(self._desk.close)
+            resources.callback(socket_file.close)  # once nothing listens, it may be a successor's
             if loggers:
                 link = DealerTransport(self.address, addresses.client_options(self.address, key))
                 resources.callback(Monitor(link, args, loggers).close)

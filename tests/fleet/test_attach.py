@@ -14,7 +14,9 @@ import pytest
 import zmq
 
 from hotloop import LLM, AsyncLLM, ConfigError, EngineArgs, EngineDeadError, SamplingParams
+from hotloop.client.fleet.replica import Replica
 from hotloop.client.supervisor import Supervisor
+from hotloop.client.transport.address import listen
 from hotloop.protocol.codec import Decoder, Encoder
 from hotloop.protocol.messages import PROTOCOL_VERSION, Failure, Hello
 from hotloop.protocol.supervision import Place, Relayed, ToClient, Wanted
@@ -196,6 +198,19 @@ def test_an_address_that_is_taken_is_refused_and_left_alone(where, folder):
     assert (folder / "file").read_text() == "precious"
     with LLM.connect(address, key=key) as llm:
         llm.check_health()
+
+
+def test_an_engine_that_is_slow_to_stop_leaves_its_successors_socket(folder, monkeypatch):
+    address, successors = f"ipc://{folder}/handed-over", []
+
+    def close(replica, close=Replica.close):
+        successors.append(listen(address)[0])
+        close(replica)
+
+    monkeypatch.setattr(Replica, "close", close)
+    Supervisor(EngineArgs("model", **IDS_ONLY), address).close()
+    with successors[0]:
+        assert (folder / "handed-over").is_socket()
 
 
 def test_an_idle_engine_with_a_client_uses_under_one_percent_of_a_core(ipc):
