@@ -44,14 +44,15 @@ class Metrics:
         self._histograms = {name: Distribution(each) for name, each in bounds.items()}
         self._finished: dict[str, int] = dict.fromkeys(get_args(FinishReason), 0)
         self._prompt_tokens = self._cached_tokens = 0
-        self._family = Family()
+        self._family, self._origin = Family(), (b"", 0.0)
 
     def added(self, request: Request, is_sibling: bool) -> None:
-        """The samples of one prompt arrive together."""
-        if is_sibling:
+        """The samples of one prompt arrive together, but after a crash the first may be missing."""
+        origin = (request.client, request.arrival_time)
+        if is_sibling and origin == self._origin:
             request.family = self._family
             request.family.size += 1
-        self._family = request.family
+        self._family, self._origin = request.family, origin
 
     def step(self, tokens: int) -> None:
         self._observe("iteration_tokens_total", tokens)

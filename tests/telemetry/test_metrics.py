@@ -6,11 +6,15 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hotloop import LLM, ConfigError, EngineArgs, LLMEngine, SamplingParams
+from hotloop.protocol.messages import NewRequest, Submit
+from hotloop.protocol.params import TokenParams
 from tests.client.support import core_of, drain, endless, greedy, wait_until
+from tests.core.support import Harness
 from tests.server.support import COMPLETIONS, serving
 
 
@@ -60,6 +64,17 @@ def test_counts_and_times_equal_those_of_the_outputs(tiny_chat):
     assert first[0] == whole[0] == 4
     assert 0 < first[1] < whole[1] < 4 * elapsed
     assert decoding < histogram("request_inference_time_seconds")[1] < whole[1]
+
+
+def test_a_resumed_sample_is_not_counted_with_another_request():
+    core, params = Harness().core, TokenParams(seed=0, max_tokens=3, ignore_eos=True)
+    whole = NewRequest(0, np.ones(3, np.int32), params, arrival_time=1.0)
+    second = NewRequest(1, whole.prompt, params, arrival_time=2.0, is_sibling=True, resumed=1)
+    core.handle(b"a", Submit([whole, second]))
+    while core.has_work:
+        core.step()
+    sizes = core.scheduler.metrics.read(core.stats(), True).histograms["request_params_n"]
+    assert sizes.counts[:2] == [2, 0]
 
 
 def test_a_stop_string_is_not_an_abort(reciter):
