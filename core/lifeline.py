@@ -49,7 +49,8 @@ class Lifeline:
 
     def _beat(self) -> None:
         with self._lock:
-            self.send(Beat(self._heard, self.activity, self.totals.progress, time.process_time()))
+            progress, generated = self.totals.progress, self.totals.generated_tokens > 0
+            self.send(Beat(self._heard, self.activity, progress, time.process_time(), generated))
 
     def _listen(self, parent: int, socket_folder: str) -> None:
         poll = select.poll()

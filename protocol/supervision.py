@@ -107,6 +107,7 @@ class Beat(Message):
     progress: int
     """Rises for as long as the busy loop is not stuck."""
     cpu_seconds: float
+    has_generated: bool = False
 
 
 class OnTrial(Message):

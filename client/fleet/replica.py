@@ -31,6 +31,8 @@ class Replica:
         self._dying: CoreProcess | None = None
         self._baseline, self._args = baseline, baseline.args
         self._restarts = 0
+        self._found_killer = False
+        """A request caused the crashes, so they are forgiven once a core shows that it works."""
         self._ready_since = 0.0
         self._on_trial: int | None = None
         self._listener, self.address = listen(f"ipc://{folder}/{index}")
@@ -99,6 +101,8 @@ class Replica:
             match message:
                 case Beat():
                     self.vitals.hear(message)
+                    if self._found_killer and message.has_generated:
+                        self._restarts, self._found_killer = 0, False
                 case OnTrial(ticket):
                     self._on_trial = ticket
                 case Progress(text):
@@ -122,6 +126,7 @@ class Replica:
                 raise cause
         elif time.monotonic() - self._ready_since > _FORGIVEN_SECONDS:
             self._restarts = 0
+        self._found_killer |= self._on_trial is not None and self._on_trial == self.status.blamed
         limit = self._args.max_restarts
         if self._restarts < limit and self._baseline.is_final:
             self._restarts += 1

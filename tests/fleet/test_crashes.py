@@ -158,6 +158,8 @@ def test_a_request_that_keeps_killing_the_core_fails_alone(llm):
     assert isinstance(error, RequestFailedError) and "signal 9" in str(error)
     assert tokens(outputs) == expected
     assert_idle(llm.get_stats(), llm.config)
+    llm.check_health()
+    wait_until(lambda: supervisor_of(llm)._replicas[0]._restarts == 0, 10)  # it has used up none
 
 
 def test_once_restarts_are_spent_every_waiter_gets_the_cause(tiny_llama):
