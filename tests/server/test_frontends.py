@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import json
+import os
 import re
 import signal
+import socket
 import subprocess
 
 import psutil
 import pytest
 
 from hotloop.client import cli
+from hotloop.client.server.web.frontend import acceptors
 from tests.client.support import has_exited, python, running_python, wait_until
 from tests.server.support import (
     CHAT,
@@ -177,3 +180,11 @@ def test_idle_frontends_end_with_an_error_when_their_engine_does(chat_model, tmp
 def test_a_server_needs_one_engine(capsys, flags, cause):
     assert cli.main(["serve", *flags]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_a_starting_frontend_never_makes_the_shared_socket_block():
+    with socket.create_server(("127.0.0.1", 0)) as running, running.dup() as starting:
+        running.setblocking(False)
+        for copy in acceptors(starting):
+            copy.close()
+        assert not os.get_blocking(running.fileno())

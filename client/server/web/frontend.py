@@ -90,10 +90,17 @@ async def _serve(
     ending = asyncio.create_task(end())
     on_ready(service.model(None).id)
     try:
-        await server.serve([listener.dup() for _ in range(_ACCEPTORS)])
+        await server.serve(acceptors(listener))
         await ending
     finally:
         ending.cancel()
+
+
+def acceptors(listener: socket.socket) -> list[socket.socket]:
+    # `dup` sets the mode that all processes share. If it were blocking for even a moment, another
+    # frontend's loop could stop in `accept` until the next connection.
+    listener.setblocking(False)
+    return [listener.dup() for _ in range(_ACCEPTORS)]
 
 
 async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
