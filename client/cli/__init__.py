@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -56,5 +57,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         command.set_defaults(run=module.run)
     if argv and argv[0] in _COMMANDS:
         # Lets prompts follow flags, which argparse cannot do through a parent parser.
-        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+        return commands.choices[argv[0]].parse_intermixed_args(_with_dashes(argv[1:]))
     return parser.parse_args(argv)
+
+
+def _with_dashes(argv: list[str]) -> list[str]:
+    """vLLM takes underscores in a flag's name too."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    name = re.compile(r"^--[\w-]+(?==|$)")
+    return [name.sub(lambda m: m[0].replace("_", "-"), word) for word in argv[:end]] + argv[end:]

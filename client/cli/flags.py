@@ -3,8 +3,10 @@
 import argparse
 import dataclasses
 import json
+import re
 import types
 import typing
+from fractions import Fraction
 from typing import Any
 
 from hotloop.protocol.args import EngineArgs, argument_types, choices_of
@@ -21,6 +23,9 @@ _SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "stop": {"action": "append", "help": "End at this text. May be given several times."},
     "ignore_eos": {"action": "store_true", "help": "Go on past an end-of-sequence token."},
 }
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
+_SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
+_MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def add_engine_flags(
@@ -37,9 +42,11 @@ def add_engine_flags(
         default = "" if value is None else f" Default: {value}."
         group.add_argument(
             _flag(field.name),
+            *_SHORT_FLAGS.get(field.name, ()),
             default=argparse.SUPPRESS,
             help=(field.metadata["help"] + default).replace("%", "%%"),
-            **_how_to_parse(argument_types()[field.name]),
+            **_how_to_parse(argument_types()[field.name])
+            | ({"type": _size} if field.name in _SIZES else {}),
         )
 
 
@@ -80,6 +87,14 @@ def _how_to_parse(kind: Any) -> dict[str, Any]:
     if typing.get_origin(kind) is list:
         return _how_to_parse(typing.get_args(kind)[0]) | {"nargs": "+"}
     return {"type": _json, "metavar": "JSON"}
+
+
+def _size(text: str) -> int:
+    if text == "auto":
+        return -1
+    if not (found := re.fullmatch(r"(-?\d+)|(\d+(?:\.\d+)?)([kmgKMG])", text)):
+        raise argparse.ArgumentTypeError(f"must be a number such as 4096, 4k or 4K, got {text!r}")
+    return int(found[1] or Fraction(found[2]) * _MULTIPLES[found[3]])
 
 
 def _json(text: str) -> Any:

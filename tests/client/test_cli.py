@@ -54,6 +54,23 @@ def test_generate_runs_the_lines_of_stdin_as_a_batch(reciter, capsys, monkeypatc
     ]
 
 
+@pytest.mark.parametrize(
+    ("given", "name", "value"),
+    [
+        ("--max_model_len 32k", "max_model_len", 32_000),
+        ("--max-model-len=32K", "max_model_len", 32_768),
+        ("--max-model-len auto", "max_model_len", -1),
+        ("--max-model-len -1", "max_model_len", -1),
+        ("--kv-cache-memory-bytes 2.3g", "kv_cache_memory_bytes", 2_300_000_000),
+        ("--tokenizer=my_tokenizer", "tokenizer", "my_tokenizer"),
+        ("-tp 1 -dp 2", "data_parallel_size", 2),
+    ],
+)
+def test_vllms_spellings_of_flags_are_understood(given, name, value):
+    options = cli._parse(["serve", "my_model", *given.split()])
+    assert getattr(flags.engine_args(options), name) == value
+
+
 def test_chat_remembers_the_conversation(reciter, capsys, monkeypatch):
     """The template ends in "Mood" only if it is given the system prompt and the first turn."""
     template = (
