@@ -40,13 +40,15 @@ def add_engine_flags(
     for field in fields:
         value = defaults.get(field.name, field.default)
         default = "" if value is None else f" Default: {value}."
+        how = _how_to_parse(argument_types()[field.name])
+        if field.name in _SIZES:
+            how["type"] = _size
         group.add_argument(
             _flag(field.name),
             *_SHORT_FLAGS.get(field.name, ()),
             default=argparse.SUPPRESS,
             help=(field.metadata["help"] + default).replace("%", "%%"),
-            **_how_to_parse(argument_types()[field.name])
-            | ({"type": _size} if field.name in _SIZES else {}),
+            **how,
         )
 
 
