@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hotloop.kernels.runtime import power_of_two
+
 _X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
@@ -13,8 +15,11 @@ def matmul_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The same as `F.linear`. It is faster only for a column-major weight."""
     if not (_X86 and x.is_cpu and x.dtype == torch.float32 and weight.stride(0) == 1):
         return F.linear(x, weight, bias)
-    if len(x) != 1:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    if (tokens := len(x)) != 1:
+        # oneDNN builds and keeps a kernel of most of a megabyte for each shape, so it sees few.
+        if padding := -tokens % max(power_of_two(tokens) // 8, 4):
+            x = F.pad(x, (0, 0, 0, padding))
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")[:tokens]
     # One token's product is a weighted sum of the weight's columns, which embedding_bag reads at
     # the speed of memory. Each thread gets a bag.
     columns, bags = _bags(weight.shape[1], torch.get_num_threads())

@@ -1,5 +1,6 @@
 """The matrix kernels, with all that is fused into them, against their torch versions."""
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -160,3 +161,12 @@ def test_column_major_products_on_a_cpu_equal_double_precision(threads, tokens, 
         torch.testing.assert_close(matmul_cpu(x, weight, bias), (exact + bias).float())
     finally:
         torch.set_num_threads(before)
+
+
+def test_products_on_a_cpu_keep_little_memory_for_each_batch_size():
+    weight, x = torch.randn(576, 960).T, torch.randn(400, 576)
+    matmul_cpu(x, weight, None)
+    before = psutil.Process().memory_info().rss
+    for tokens in range(2, 400):
+        assert matmul_cpu(x[:tokens], weight, None).shape == (tokens, 960)
+    assert psutil.Process().memory_info().rss - before < 80 * 2**20
