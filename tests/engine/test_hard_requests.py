@@ -90,7 +90,9 @@ def test_prompt_logprobs_of_8000_tokens_equal_transformers(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
-def test_prompt_logprobs_of_8000_tokens_take_bounded_memory(tmp_path):
+def test_prompt_logprobs_of_8000_tokens_take_bounded_memory(tmp_path, monkeypatch):
+    # Left alone, glibc keeps anything from none to all of a step's freed slices, by chance.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**22))
     model = save_tiny(tmp_path, max_position_embeddings=8192, vocab_size=50_000)
     script = f"""
 import re, hotloop
@@ -102,7 +104,7 @@ print(len(output.prompt_logprobs), peak() - before)
 """
     count, growth = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
     assert count == 8000
-    assert growth < 8000 * 50_000 * 4 / 2, "all the logits at once would take twice this"
+    assert growth < 8000 * 50_000 * 4 / 8, "all the logits at once would take eight times this"
 
 
 def test_four_seeded_samples_are_the_same_alone_in_a_crowd_and_preempted(llm, tiny_llama):

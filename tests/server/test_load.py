@@ -39,9 +39,11 @@ async def wave(server):
 
 def test_a_thousand_streams_finish_with_flat_memory(chat_model, tmp_path):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # With large steps, whichever wave happens to have the largest raises the core's memory once.
+    small = ["--kv-cache-memory-bytes", 2**23, "--max-num-batched-tokens", 128]
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (512, hard))  # the server must raise its own
-        with serving(tmp_path, chat_model, "--kv-cache-memory-bytes", 2**23) as server:
+        with serving(tmp_path, chat_model, *small) as server:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * STREAMS), hard))
             frontend = psutil.Process(server.process.pid)
             server.wait_for_idle()
