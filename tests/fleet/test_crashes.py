@@ -138,7 +138,8 @@ def test_a_long_step_is_neither_a_hang_nor_unhealthy(llm, tmp_path):
         llm.check_health(timeout=2)  # all are answered within that one step
         time.sleep(0.5)
     marker.write_text("enough")
-    assert llm.get_stats().generated_tokens and generations(llm) == before
+    wait_until(lambda: llm.get_stats().generated_tokens, 30)  # a step is read a turn later
+    assert generations(llm) == before
     llm.llm_engine.abort_request("long")
 
 
