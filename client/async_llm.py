@@ -5,6 +5,7 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from typing import Any, Self
 
+from hotloop.client.control.base import Awaiting
 from hotloop.client.fleet import calls
 from hotloop.client.frontend import (
     HEALTH_SECONDS,
@@ -34,7 +35,7 @@ from hotloop.protocol.messages import (
 from hotloop.protocol.params import SamplingParams
 
 
-class AsyncLLM(Frontend):
+class AsyncLLM(Frontend, Awaiting):
     """Building one blocks until the engine is ready, and needs no running loop."""
 
     def __init__(
@@ -160,6 +161,9 @@ class AsyncLLM(Frontend):
 
     async def _call(self, operation: Operation) -> Any:
         return calls.merge(operation, await self._call_each(operation))
+
+    async def _results(self, operation: Operation) -> list[Any]:
+        return list((await self._call_each(operation)).values())
 
     async def _call_each(self, operation: Operation, waits: bool = True) -> dict[int, CallResult]:
         """The result from each replica. Unless it `waits`, it leaves out those that are down."""

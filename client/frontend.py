@@ -10,6 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from hotloop.client.builder import RequestBuilder
+from hotloop.client.control.adapters import AdapterCalls
+from hotloop.client.control.base import Blocking
+from hotloop.client.control.extend import ExtendCalls
+from hotloop.client.control.live import LiveCalls
 from hotloop.client.fleet import calls
 from hotloop.client.fleet.introduction import load_tokenizer
 from hotloop.client.prompts import TokensPrompt
@@ -52,7 +56,7 @@ class Attachment:
     trust_remote_code: bool
 
 
-class Frontend:
+class Frontend(AdapterCalls, LiveCalls, ExtendCalls):
     engine_args: EngineArgs
     """The arguments that the engine was started with."""
 
@@ -155,7 +159,7 @@ class Frontend:
         self.shutdown()
 
 
-class BlockingFrontend(Frontend):
+class BlockingFrontend(Frontend, Blocking):
     """Adds the control calls, in the form that waits for the answer."""
 
     def __init__(
@@ -210,6 +214,9 @@ class BlockingFrontend(Frontend):
 
     def _call(self, operation: Operation) -> Any:
         return calls.merge(operation, self._call_each(operation))
+
+    def _results(self, operation: Operation) -> list[Any]:
+        return list(self._call_each(operation).values())
 
     def _call_each(self, operation: Operation, waits: bool = True) -> dict[int, CallResult]:
         """The result from each replica. Unless it `waits`, it leaves out those that are down."""

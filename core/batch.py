@@ -28,6 +28,7 @@ class Batch:
                 params=request.params,
                 stop_ids=sorted(request.stop_ids),
                 bad_word_ids=request.bad_word_ids,
+                adapter_slot=request.adapter_slot,
             )
         )
 

@@ -1,8 +1,11 @@
 """EngineCore: takes client messages, steps the scheduler and the executor, and gives replies."""
 
 from collections import defaultdict, deque
+from collections.abc import Callable
+from functools import partial
 
 from hotloop.core import startup
+from hotloop.core.adapters import Adapters
 from hotloop.core.batch import Batch
 from hotloop.core.executor.base import Executor, Report, StepFuture
 from hotloop.core.grammar.grammars import Grammars
@@ -10,7 +13,7 @@ from hotloop.core.request import Request
 from hotloop.core.scheduler import Scheduler
 from hotloop.core.settle import Outbox, settle
 from hotloop.core.stats import StatsLog
-from hotloop.protocol import messages, validate
+from hotloop.protocol import live, lora, messages, validate
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import ErrorInfo, InvalidRequestError
 
@@ -27,6 +30,7 @@ class EngineCore:
             raise
         self.scheduler = Scheduler(self.config)
         self.grammars = Grammars(args, self.scheduler)
+        self.adapters = Adapters(self.scheduler, self.executor, self.grammars.queue)
         self._has_tokenizer = not args.skip_tokenizer_init
         self.depth = 2 if self.config.async_scheduling else 1
         self.in_flight: deque[tuple[Batch, StepFuture]] = deque()
@@ -37,12 +41,14 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.requests or self.in_flight)
+        return bool(self.scheduler.requests or self.in_flight or self.adapters.pending)
 
     def step(self) -> None:
         """Launch the next batch before reading the last one's tokens."""
+        if self.adapters.pending:
+            self._collect(self.adapters)
         if self.grammars.compiling:
-            self._queue_compiled()
+            self._collect(self.grammars)
         if batch := self.scheduler.plan():
             self.executor.forward(batch.plan)
             while self.grammars.need_tokens(batch):
@@ -65,11 +71,11 @@ class EngineCore:
                     if found := self.scheduler.requests.get((client, request_id)):
                         self._drop(found, reason)
             case messages.Call(call_id, operation):
+                reply = partial(self._reply, client, call_id)
                 try:
-                    reply = messages.Reply(call_id, self._call(operation))
+                    self._call(operation, reply)
                 except Exception as error:  # a failed control call fails only its caller
-                    reply = messages.Reply(call_id, error=ErrorInfo.of(error))
-                self._replies.append((client, reply))
+                    reply(error)
         if self._log:
             self._log.tick(self.has_work)
 
@@ -116,6 +122,7 @@ class EngineCore:
                 self._drop(live, "abort")  # its client could not tell the two apart
                 raise InvalidRequestError("id", f"{request.id} was sent while already in use")
             validate.check_request(request, self.config)
+            self.adapters.check(request)
             if request.grammar and not self._has_tokenizer:
                 problem = "needs a tokenizer, but the engine has skip_tokenizer_init=True"
                 raise InvalidRequestError("structured_outputs", problem)
@@ -123,12 +130,12 @@ class EngineCore:
             self.scheduler.metrics.refused()
             self._refuse(client, request.id, error)
         else:
-            self.grammars.queue(self.scheduler.add(client, request))
+            self.adapters.queue(self.scheduler.add(client, request))
 
-    def _queue_compiled(self) -> None:
+    def _collect(self, holder: Adapters | Grammars) -> None:
         scheduler = self.scheduler
         busy = self.in_flight or scheduler.running or scheduler.waiting
-        for request, error in self.grammars.collect(idle=not busy):
+        for request, error in holder.collect(idle=not busy):
             scheduler.remove(request, "error")
             self._refuse(request.client, request.id, error)
 
@@ -140,14 +147,29 @@ class EngineCore:
         refusal = messages.Finished("error", error=ErrorInfo.of(error))
         self._deltas[client].append(messages.Delta(request_id, [], finished=refusal))
 
-    def _call(self, operation: messages.Operation) -> messages.CallResult:
+    def _reply(self, client: bytes, call_id: int, result: messages.CallResult | Exception) -> None:
+        if isinstance(result, Exception):
+            self._replies.append((client, messages.Reply(call_id, error=ErrorInfo.of(result))))
+        else:
+            self._replies.append((client, messages.Reply(call_id, result)))
+
+    def _call(
+        self,
+        operation: messages.Operation,
+        reply: Callable[[messages.CallResult | Exception], None],
+    ) -> None:
         match operation:
             case messages.GetStats():
-                return self.stats()
+                reply(self.stats())
             case messages.GetMetrics():
-                return self.scheduler.metrics.read(self.stats(), self.config.enable_prefix_caching)
+                caching = self.config.enable_prefix_caching
+                reply(self.scheduler.metrics.read(self.stats(), caching))
             case messages.ResetPrefixCache(reset_running_requests):
                 # With no KV connector, this cache is all that reset_connector could reach.
-                return self.scheduler.reset_prefix_cache(reset_running_requests)
+                reply(self.scheduler.reset_prefix_cache(reset_running_requests))
+            case _ if isinstance(operation, lora.Operation):
+                self.adapters.call(operation, reply)
+            case _ if isinstance(operation, live.Operation):
+                raise NotImplementedError
             case _:
-                return self.executor.call(operation)
+                reply(self.executor.call(operation))

@@ -89,7 +89,7 @@ class KVManager:
         keys = request.block_keys.setdefault(group, [])
         if len(keys) < count:
             size = self.block_sizes[group]
-            origin = (self.weights_version, group, request.cache_salt)
+            origin = (self.weights_version, group, request.cache_salt, request.adapter_digest)
             # The one-byte tags keep a chosen salt from ever hashing like a chain of blocks.
             key = keys[-1] if keys else sha256(b"o" + repr(origin).encode()).digest()
             for start in range(len(keys) * size, count * size, size):

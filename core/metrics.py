@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import get_args
 
 from hotloop.core.request import Family, Request
@@ -45,6 +46,8 @@ class Metrics:
         self._finished: dict[str, int] = dict.fromkeys(get_args(FinishReason), 0)
         self._prompt_tokens = self._cached_tokens = 0
         self._family, self._origin = Family(), (b"", 0.0)
+        self.sources: list[Callable[[Measures], None]] = []
+        """Each adds a feature's own figures to what `read` returns."""
 
     def added(self, request: Request, is_sibling: bool) -> None:
         """The samples of one prompt arrive together, but after a crash the first may be missing."""
@@ -116,7 +119,10 @@ class Metrics:
             name: Distribution(each.bounds, each.counts.copy(), each.total)
             for name, each in self._histograms.items()
         }
-        return Measures(stats.num_blocks, gauges, counters, self._finished.copy(), histograms)
+        measures = Measures(stats.num_blocks, gauges, counters, self._finished.copy(), histograms)
+        for add in self.sources:
+            add(measures)
+        return measures
 
     def _observe(self, name: str, value: float) -> None:
         self._histograms[name].observe(value)

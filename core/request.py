@@ -29,6 +29,10 @@ class Request:
         self.id = source.id
         self.params = params
         self.cache_salt = source.cache_salt
+        self.adapter = source.adapter
+        self.adapter_slot: int | None = None
+        self.adapter_digest = b""
+        """Of the adapter's content. It and the slot are set before the request waits for a row."""
         self.bad_word_ids = source.bad_word_ids
         self.grammar = source.grammar
         self.constraint: Constraint | None = None

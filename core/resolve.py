@@ -2,7 +2,14 @@
 
 from hotloop.core.executor.base import Report
 from hotloop.protocol.args import EngineArgs
-from hotloop.protocol.config import DeviceInfo, DTypeName, EngineConfig, KVGroup, ModelInfo
+from hotloop.protocol.config import (
+    DeviceInfo,
+    DTypeName,
+    EngineConfig,
+    KVGroup,
+    LoRAConfig,
+    ModelInfo,
+)
 from hotloop.protocol.errors import ConfigError
 
 _LARGE_GPU_BYTES = 70 * 2**30
@@ -58,6 +65,7 @@ def resolve_config(
         max_num_seqs=args.max_num_seqs or min(seqs, tokens),
         max_num_batched_tokens=tokens,
         load_format=args.load_format,
+        loader_options=args.model_loader_extra_config or {},
         kv_cache_dtype=args.kv_cache_dtype,
         quantization=args.quantization,
         batch_invariant=args.batch_invariant,
@@ -67,9 +75,20 @@ def resolve_config(
         graph_sizes=_graph_sizes(args, gpu, tokens),
         logprobs_mode=args.logprobs_mode,
         max_logprobs=vocab if args.max_logprobs == -1 else min(args.max_logprobs, vocab),
+        lora=_lora(args),
+        speculation=args.speculative_config,
+        enable_sleep_mode=args.enable_sleep_mode,
+        worker_extension_cls=args.worker_extension_cls,
+        logits_processors=tuple(args.logits_processors or ()),
         profiler=args.profiler_config,
         log_interval=None if args.disable_log_stats else args.stats_interval,
     )
+
+
+def _lora(args: EngineArgs) -> LoRAConfig | None:
+    if not args.enable_lora:
+        return None
+    return LoRAConfig(args.max_loras, args.max_lora_rank, args.max_cpu_loras or args.max_loras)
 
 
 def _dtype(args: EngineArgs, model: ModelInfo, gpu: bool) -> DTypeName:

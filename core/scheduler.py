@@ -2,6 +2,7 @@
 
 import bisect
 import time
+from collections.abc import Callable
 
 from hotloop.core.batch import Batch
 from hotloop.core.kv_manager import KVManager, Prefix
@@ -26,6 +27,8 @@ class Scheduler:
         self.running: list[Run] = []
         """By rank, so the next to be preempted is the last."""
         self.free_rows = list(reversed(range(config.max_num_seqs)))
+        self.on_remove: list[Callable[[Request], None]] = []
+        """Each is told of every request that finishes or is aborted."""
 
     def add(self, client: bytes, source: NewRequest) -> Request:
         """Give a request its rank. It is not scheduled until it is pushed onto `waiting`."""
@@ -45,6 +48,8 @@ class Scheduler:
             self.end(request.run)
         else:
             self.waiting.remove(request)
+        for notify in self.on_remove:
+            notify(request)
 
     def end(self, run: Run) -> None:
         """Take back a run's row and blocks. Its tokens in flight will be dropped."""

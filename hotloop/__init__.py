@@ -7,7 +7,7 @@ from hotloop.client.outputs import CompletionOutput, Logprob, RequestMetrics, Re
 from hotloop.client.prompts import PromptType, TextPrompt, TokensPrompt
 from hotloop.client.telemetry.loggers import StatLogger
 from hotloop.client.telemetry.metrics import Counter, Gauge, Histogram, Metric
-from hotloop.protocol.args import EngineArgs, ProfilerConfig
+from hotloop.protocol.args import EngineArgs, ProfilerConfig, SpeculativeConfig
 from hotloop.protocol.errors import (
     CheckpointError,
     ConfigError,
@@ -21,6 +21,7 @@ from hotloop.protocol.errors import (
     UnknownArgumentError,
 )
 from hotloop.protocol.grammar import StructuredOutputsParams
+from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.messages import EngineStats
 from hotloop.protocol.params import RequestOutputKind, SamplingParams
 
@@ -49,6 +50,7 @@ __all__ = [
     "InsufficientMemoryError",
     "InvalidRequestError",
     "LLMEngine",
+    "LoRARequest",
     "Logprob",
     "Metric",
     "ProfilerConfig",
@@ -59,6 +61,7 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "SpeculativeConfig",
     "StatLogger",
     "StructuredOutputsParams",
     "TextPrompt",

@@ -15,9 +15,11 @@ Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
 DType = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "tempered_logprobs"]
 SchedulingPolicy = Literal["fcfs", "priority"]
-LoadFormat = Literal["auto", "safetensors", "dummy"]
+LoadFormat = Literal["auto", "safetensors", "dummy", "sharded_state", "tensorizer"]
+DraftMethod = Literal["ngram", "draft_model", "eagle", "eagle3", "mtp", "medusa", "mlp_speculator"]
 
 _SUPERVISED = ("data_parallel_size", "max_restarts", "hang_timeout", "stat_loggers")
+_LORA = ("max_loras", "max_lora_rank", "max_cpu_loras")
 
 
 class ProfilerConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,6 +27,21 @@ class ProfilerConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     profiler: Literal["torch", "cuda"] = "torch"
     torch_profiler_dir: str = "."
+
+
+class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """How tokens are guessed ahead, for the model to verify several in one step."""
+
+    num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=16)]
+    """The most drafts that a step verifies for one request."""
+    method: DraftMethod | None = None
+    """By default, whatever `model` is."""
+    model: str | None = None
+    revision: str | None = None
+    prompt_lookup_max: Annotated[int, msgspec.Meta(ge=1, le=32)] | None = None
+    prompt_lookup_min: Annotated[int, msgspec.Meta(ge=1, le=32)] | None = None
+    adaptive: bool = True
+    """Verify fewer drafts when they are often wrong or the batch is large."""
 
 
 def _arg(default: Any, text: str) -> Any:
@@ -70,6 +87,7 @@ class EngineArgs:
     )
     quantization: Literal["fp8"] | None = _arg(None, "Quantize the weights while loading them.")
     load_format: LoadFormat = _arg("auto", "dummy draws random weights and reads none.")
+    model_loader_extra_config: dict[str, Any] | None = _arg(None, "Options of the load_format.")
     skip_tokenizer_init: bool = _arg(False, "Load no tokenizer: token ids in, token ids out.")
     trust_remote_code: bool = _arg(False, "Allow a tokenizer that ships its own Python code.")
     hf_overrides: dict[str, Any] | None = _arg(None, "Values that replace those in config.json.")
@@ -79,6 +97,23 @@ class EngineArgs:
         20, "The most logprobs that a request may ask for at each position; -1 for no limit."
     )
     batch_invariant: bool = _arg(False, "Make results independent of the batch.")
+    enable_lora: bool = _arg(False, "Let requests name a LoRA adapter.")
+    max_loras: Annotated[int, msgspec.Meta(ge=1, le=1024)] = _arg(
+        1, "The most adapters that run at once."
+    )
+    max_lora_rank: Annotated[int, msgspec.Meta(ge=1, le=512)] = _arg(
+        16, "The highest rank that an adapter may have."
+    )
+    max_cpu_loras: Positive | None = _arg(None, "The most adapters kept in the host's memory.")
+    speculative_config: SpeculativeConfig | None = _arg(None, "How to guess tokens ahead.")
+    enable_sleep_mode: bool = _arg(False, "Let sleep give the device's memory back.")
+    worker_extension_cls: str | None = _arg(
+        None, "A class, as MODULE.NAME, whose methods collective_rpc can call."
+    )
+    logits_processors: list[str] | None = _arg(
+        None, "Classes that edit logits, each as MODULE:NAME, beside those of installed plugins."
+    )
+    io_processor_plugin: str | None = _arg(None, "The plugin that converts inputs and outputs.")
     tensor_parallel_size: Literal[1] = _arg(1, "The number of GPUs that share the model.")
     data_parallel_size: Annotated[int, msgspec.Meta(ge=1, le=256)] = _arg(
         1, "The number of replicas: one GPU each, or a share of the CPU's cores."
@@ -126,6 +161,13 @@ class EngineArgs:
             raise ConfigError("cudagraph_capture_sizes cannot be honoured with enforce_eager=True")
         if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):
             raise ConfigError("tokenizer and chat_template need skip_tokenizer_init=False")
+        for name in () if self.enable_lora else _LORA:
+            if (value := getattr(self, name)) != getattr(EngineArgs, name):
+                raise ConfigError(f"{name}={value} needs enable_lora=True")
+        if (self.max_cpu_loras or self.max_loras) < self.max_loras:
+            raise ConfigError(
+                f"max_cpu_loras={self.max_cpu_loras} must be at least max_loras={self.max_loras}"
+            )
         for name in () if self.multiprocess else _SUPERVISED:
             if (value := getattr(self, name)) != getattr(EngineArgs, name):
                 raise ConfigError(f"{name}={value} cannot be honoured with multiprocess=False")

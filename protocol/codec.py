@@ -13,6 +13,10 @@ T = TypeVar("T")
 _ARRAY_TYPES = ("<i4", "<i8", "<f4", "|u1")
 
 
+class Message(msgspec.Struct, tag=True, omit_defaults=True):
+    """Tagged with its class name on the wire."""
+
+
 class Encoder:
     """Not for use by two threads at once."""
 

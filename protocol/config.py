@@ -4,7 +4,14 @@ from typing import Any, Literal
 
 import msgspec
 
-from hotloop.protocol.args import LoadFormat, LogprobsMode, ProfilerConfig, SchedulingPolicy
+from hotloop.protocol.args import (
+    DraftMethod,
+    LoadFormat,
+    LogprobsMode,
+    ProfilerConfig,
+    SchedulingPolicy,
+    SpeculativeConfig,
+)
 
 DTypeName = Literal["bfloat16", "float16", "float32"]
 
@@ -14,6 +21,14 @@ class DeviceInfo(msgspec.Struct, frozen=True):
     name: str
     total_bytes: int
     index: int = 0
+
+
+class DrafterInfo(msgspec.Struct, frozen=True):
+    """What a drafter's checkpoint says about itself."""
+
+    method: DraftMethod
+    folder: str = ""
+    hf_config: dict[str, Any] = {}
 
 
 class ModelInfo(msgspec.Struct, frozen=True):
@@ -34,6 +49,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     eos_token_ids: tuple[int, ...] = ()
     sampling_defaults: dict[str, Any] = {}
     """generation_config.json as `SamplingParams` arguments."""
+    drafter: DrafterInfo | None = None
 
 
 class KVGroup(msgspec.Struct, frozen=True):
@@ -58,6 +74,12 @@ class MemoryReport(msgspec.Struct, frozen=True):
     """The most blocks that the kernels can address."""
 
 
+class LoRAConfig(msgspec.Struct, frozen=True):
+    max_loras: int
+    max_lora_rank: int
+    max_cpu_loras: int
+
+
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     """The resolved settings, passed explicitly and returned to clients in the handshake."""
 
@@ -72,6 +94,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     """0 until memory has been measured."""
     memory: MemoryReport | None = None
     load_format: LoadFormat = "auto"
+    loader_options: dict[str, Any] = {}
     kv_cache_dtype: str = "auto"
     quantization: str | None = None
     batch_invariant: bool = False
@@ -83,6 +106,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     logprobs_mode: LogprobsMode = "raw_logprobs"
     max_logprobs: int = 20
     """Never more than the vocabulary, and never -1."""
+    lora: LoRAConfig | None = None
+    speculation: SpeculativeConfig | None = None
+    enable_sleep_mode: bool = False
+    worker_extension_cls: str | None = None
+    logits_processors: tuple[str, ...] = ()
     profiler: ProfilerConfig | None = None
     log_interval: float | None = None
     """The seconds between log lines, if there are to be any."""

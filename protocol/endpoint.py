@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeVar
 
 import zmq
 
-from hotloop.protocol.codec import Decoder, Encoder
+from hotloop.protocol.codec import Decoder, Encoder, Message
 from hotloop.protocol.errors import ErrorInfo, ProtocolError
-from hotloop.protocol.messages import PROTOCOL_VERSION, Failure, Hello, Message, Ping
+from hotloop.protocol.messages import PROTOCOL_VERSION, Failure, Hello, Ping
 
 T = TypeVar("T")
 

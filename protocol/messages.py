@@ -5,19 +5,17 @@ from typing import Literal
 import msgspec
 import numpy as np
 
+from hotloop.protocol import extend, live, lora
+from hotloop.protocol.codec import Message
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.grammar import Grammar
 from hotloop.protocol.metrics import Measures
 from hotloop.protocol.params import TokenParams
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 FinishReason = Literal["stop", "length", "abort", "error"]
-
-
-class Message(msgspec.Struct, tag=True, omit_defaults=True):
-    """Tagged with its class name on the wire."""
 
 
 # Client to core
@@ -49,6 +47,7 @@ class NewRequest(msgspec.Struct, omit_defaults=True):
     grammar: Grammar | None = None
     resumed: int = 0
     """How many of `prompt`'s last tokens are output that an earlier engine generated."""
+    adapter: lora.LoRARequest | None = None
 
 
 class Submit(Message):
@@ -94,8 +93,13 @@ class StopProfile(Message):
     """The result is the trace's path, if one was written."""
 
 
-WorkerOperation = StartProfile | StopProfile
-Operation = ResetPrefixCache | GetStats | GetMetrics | WorkerOperation
+Profiling = StartProfile | StopProfile
+Operation = (ResetPrefixCache | GetStats | GetMetrics | Profiling) | (
+    lora.Operation | live.Operation | extend.Operation
+)
+"""What a client asks of a core."""
+WorkerOperation = Profiling | lora.WorkerOperation | live.WorkerOperation | extend.Operation
+"""What a core asks of its workers."""
 
 
 class Call(Message):
@@ -186,7 +190,7 @@ class EngineStats(msgspec.Struct, frozen=True, tag=True):
     preemptions: int
 
 
-CallResult = bool | str | EngineStats | Measures | None
+CallResult = bool | str | EngineStats | Measures | lora.Result | live.Result | extend.Result | None
 
 
 class Reply(Message):

@@ -1,6 +1,7 @@
 """What a core has measured since it started."""
 
 import bisect
+from typing import Literal
 
 import msgspec
 
@@ -19,6 +20,15 @@ class Distribution(msgspec.Struct):
         self.total += value * times
 
 
+class Labelled(msgspec.Struct):
+    """A figure of an optional feature."""
+
+    kind: Literal["gauge", "counter"]
+    name: str
+    value: float
+    labels: dict[str, str] = {}
+
+
 class Measures(msgspec.Struct, tag=True):
     """By the names that they are exported under, less the prefix."""
 
@@ -28,3 +38,4 @@ class Measures(msgspec.Struct, tag=True):
     finished: dict[str, int]
     """Sequences, by their finish reason."""
     histograms: dict[str, Distribution]
+    labelled: list[Labelled] = []

@@ -23,6 +23,7 @@ class Join(msgspec.Struct):
     stop_ids: list[int]
     """Every id that would end the request. They are masked until `min_tokens`."""
     bad_word_ids: list[list[int]]
+    adapter_slot: int | None = None
 
 
 class BlockWrite(msgspec.Struct, array_like=True):

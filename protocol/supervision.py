@@ -5,8 +5,9 @@ from typing import Literal
 import msgspec
 
 from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.codec import Message
 from hotloop.protocol.config import EngineConfig
-from hotloop.protocol.messages import CoreMessage, Failure, Hello, Message, Progress
+from hotloop.protocol.messages import CoreMessage, Failure, Hello, Progress
 
 # Client to supervisor
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hotloop.kernels.attention_work import HeadLayout
 from hotloop.protocol.config import KVGroup
-from hotloop.worker import arena
+from hotloop.worker.arena import Arenas
 
 
 class KVCache:
@@ -16,12 +16,12 @@ class KVCache:
         groups: tuple[KVGroup, ...],
         layouts: list[HeadLayout],
         num_blocks: int,
-        device: torch.device,
+        arenas: Arenas,
     ) -> None:
         planes = max(len(group.layers) for group in groups)
         (page,) = {2 * heads.kv_heads * heads.block_size * heads.size for heads in layouts}
         plane = torch.empty(num_blocks, page, dtype=layouts[0].cache_dtype, device="meta")
-        pool = arena.carve([plane] * planes, device, "the KV cache")
+        pool = arenas.carve([plane] * planes, "the KV cache", "kv_cache")
         self.block_bytes = planes * page * plane.element_size()
         self.max_blocks = (2**31 - 1) // (page // min(heads.size for heads in layouts))
         """Offsets are 64-bit, but slots and TMA's row numbers count vectors in 32."""

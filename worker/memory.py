@@ -50,7 +50,7 @@ def graph_bytes(runner: Runner) -> int:
     sizes = runner.config.graph_sizes
     if not sizes:
         return 0
-    own = 3 * len(sizes) * _BYTES_PER_GRAPH
+    own = (1 + 2 * len(runner.overlay.variants)) * len(sizes) * _BYTES_PER_GRAPH
     return own + _logit_bytes(runner) + _activation_bytes(runner, sizes[-1])
 
 

@@ -12,12 +12,13 @@ from hotloop.kernels.attention_work import HeadLayout
 from hotloop.kernels.operands import FP8
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.plan import Masks, StepPlan, StepResult
-from hotloop.worker.device import model_dtype, torch_device
+from hotloop.worker.arena import Arenas
+from hotloop.worker.device import model_dtype
 from hotloop.worker.graphs import Graphs
 from hotloop.worker.inputs import BatchSize, Inputs
 from hotloop.worker.kv_cache import KVCache
 from hotloop.worker.logprobs import Scores, download
-from hotloop.worker.models.base import CausalLM
+from hotloop.worker.overlay import Overlay
 from hotloop.worker.sampler import Sampler
 
 
@@ -46,9 +47,10 @@ class PendingStep:
 
 
 class Runner:
-    def __init__(self, config: EngineConfig, model: CausalLM) -> None:
-        self.config, self.model, self.device = config, model, torch_device(config.device)
-        shape, dtype = model.shape, model_dtype(config)
+    def __init__(self, config: EngineConfig, overlay: Overlay, arenas: Arenas) -> None:
+        self.config, self.overlay, self.model = config, overlay, overlay.model
+        self.arenas, self.device = arenas, arenas.device
+        shape, dtype = self.model.shape, model_dtype(config)
         cache_dtype = dtype if config.kv_cache_dtype == "auto" else FP8
         self._layouts = [
             HeadLayout(
@@ -57,20 +59,21 @@ class Runner:
             for g in config.kv_groups
         ]
         self.inputs = Inputs(config, self._layouts, self.device)
-        self.sampler = Sampler(config, model, self.inputs.rows.state, self.inputs.sampled_rows)
+        self.sampler = Sampler(config, overlay, self.inputs.rows.state, self.inputs.sampled_rows)
         self.graphs = Graphs()
         self.allocate_cache(1)
         self._plan = StepPlan()
         self._prompt_scores: list[list[Scores]] = []
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self.cache = KVCache(self.config.kv_groups, self._layouts, num_blocks, self.device)
+        self.cache = KVCache(self.config.kv_groups, self._layouts, num_blocks, self.arenas)
 
     def capture_graphs(self) -> None:
         """One for each padded forward pass, keyed by its size, and one for each sampled count."""
         functions: dict[Hashable, Callable[[], object]] = {}
         for size in reversed(self.inputs.graph_batches()):
-            functions[size] = partial(self._forward_all, size)
+            for variant in self.overlay.variants:
+                functions[size, variant] = partial(self._forward_all, size, variant)
             if size.tokens <= self.inputs.max_sampled:
                 functions[size.tokens] = partial(self.sampler.draw, size.tokens)
         self.graphs.capture(functions)
@@ -79,12 +82,13 @@ class Runner:
         """Leave the hidden states to sample from in `sampler.hidden`."""
         self._plan, self._prompt_scores = plan, []
         size = self.inputs.stage(plan)
+        variant = self.overlay.stage(plan, size.tokens)
         if plan.prompt_scores:
-            self._score_prompts(plan, self._forward_all(size))
-        elif not self.graphs.replay(size):
+            self._score_prompts(plan, self._forward_all(size, variant))
+        elif not self.graphs.replay((size, variant)):
             batch = self.inputs.batch(size, self.cache)
             batch.wanted = self.inputs.sampled_tokens[: max(len(plan.sampled), 1)]
-            self.sampler.hidden[: len(batch.wanted)] = self.model(batch)
+            self.sampler.hidden[: len(batch.wanted)] = self.overlay.forward(batch, variant)
 
     def sample(self, masks: Masks | None = None) -> PendingStep:
         if masks is not None:
@@ -94,15 +98,16 @@ class Runner:
         rows = (plan.rows[entry] for entry in plan.sampled) if wanted else ()
         tops = {index: wanted[row] for index, row in enumerate(rows) if row in wanted}
         scores = []
-        if count and (tops or not self.graphs.replay(self.inputs.graph_size(count))):
-            scores = self.sampler.draw(count, tops)
+        edited = self.sampler.processors.loaded and self.sampler.processors.stage(plan)
+        if count and (tops or edited or not self.graphs.replay(self.inputs.graph_size(count))):
+            scores = self.sampler.draw(count, tops, edited)
         tokens = download(self.sampler.tokens[:count])
         done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
         return PendingStep(tokens, list(tops), scores, self._prompt_scores, done)
 
-    def _forward_all(self, size: BatchSize) -> Tensor:
+    def _forward_all(self, size: BatchSize, variant: Hashable) -> Tensor:
         """Compute every token's hidden state, whichever of them are sampled."""
-        hidden = self.model(self.inputs.batch(size, self.cache))
+        hidden = self.overlay.forward(self.inputs.batch(size, self.cache), variant)
         picks = self.inputs.sampled_tokens[: size.tokens]
         torch.index_select(hidden, 0, picks, out=self.sampler.hidden[: len(picks)])
         return hidden

@@ -12,7 +12,8 @@ from hotloop.kernels.rules import apply_rules
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.plan import PromptScore
 from hotloop.worker.logprobs import Scores, score, upload
-from hotloop.worker.models.base import CausalLM
+from hotloop.worker.overlay import Overlay
+from hotloop.worker.processors import Processors
 
 SLICE = 512
 """The most rows of logits that exist at once."""
@@ -22,9 +23,11 @@ SCORED_SLICE = 128
 
 class Sampler:
     def __init__(
-        self, config: EngineConfig, model: CausalLM, state: RowState, rows: Tensor
+        self, config: EngineConfig, overlay: Overlay, state: RowState, rows: Tensor
     ) -> None:
-        self._model, self._state, self._mode = model, state, config.logprobs_mode
+        self._overlay, self._state, self._mode = overlay, state, config.logprobs_mode
+        model = overlay.model
+        self.processors = Processors(config, state)
         self._rows = rows
         self.hidden = model.norm.weight.new_zeros(len(rows), model.shape.hidden_size)
         """The input: one hidden state for each of `rows`."""
@@ -32,33 +35,41 @@ class Sampler:
         """The output."""
         self._tallies = penalty_scratch(len(rows), model.shape.vocab_size, rows.device)
 
-    def draw(self, count: int, tops: dict[int, int] | None = None) -> list[Scores]:
+    def draw(
+        self, count: int, tops: dict[int, int] | None = None, edited: bool = False
+    ) -> list[Scores]:
         """Sample the first `count` rows. `tops` holds, in order, the ones that want logprobs.
 
-        Without `tops`, the launches depend on nothing but `count`, so a graph can replay them:
-        each stage's kernel finds out for itself which rows need it.
+        Without `tops` or `edited` (by processors), the launches depend on nothing but `count`, so
+        a graph can replay them: each stage's kernel finds out for itself which rows need it.
         """
         scores, size = [], SCORED_SLICE if tops else SLICE
         for start in range(0, count, size):
             part = slice(start, min(start + size, count))
             wanted = {i - start: top for i, top in (tops or {}).items() if start <= i < part.stop}
-            scores += self._draw_slice(part, wanted)
+            scores += self._draw_slice(part, wanted, edited)
         return scores
 
     def score_prompt(self, request: PromptScore, hidden: Tensor) -> list[Scores]:
         """hidden: [request.count, hidden_size], from the positions before those to be scored."""
         tokens = self._state.tokens[request.row, request.start : request.start + request.count]
         slices = zip(hidden.split(SCORED_SLICE), tokens.split(SCORED_SLICE), strict=True)
-        return [score(self._model.logits(x), ids, [request.top] * len(ids)) for x, ids in slices]
+        rows = self._rows.new_full((SCORED_SLICE,), request.row)
+        return [
+            score(self._overlay.logits(x, rows[: len(x)]), ids, [request.top] * len(ids))
+            for x, ids in slices
+        ]
 
-    def _draw_slice(self, part: slice, tops: dict[int, int]) -> list[Scores]:
+    def _draw_slice(self, part: slice, tops: dict[int, int], edited: bool) -> list[Scores]:
         state, rows, tokens = self._state, self._rows[part], self.tokens[part]
-        logits = self._model.logits(self.hidden[part])
+        logits = self._overlay.logits(self.hidden[part], rows)
         which = upload(list(tops), rows.device) if tops else None
         raw = logits[which] if tops and self._mode == "raw_logprobs" else None
 
         apply_rules(logits, rows, state)
         apply_penalties(logits, rows, state, self._tallies)
+        if edited:
+            self.processors.apply(logits, part, state.computed[rows])
         cutoffs = find_cutoffs(logits, rows, state)
         gumbel.sample(logits, cutoffs, rows, state, tokens)
         if not tops:

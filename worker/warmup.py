@@ -65,12 +65,12 @@ def compile_kernels(runner: Runner) -> list[object]:
         inputs.stage(made_up_step(config, [1]))
         runner.sampler.draw(1, {0: 1})
         for count in _powers_of_two(SLICE):
-            runner.model.logits(
-                runner.sampler.hidden.new_zeros(count, runner.model.shape.hidden_size)
-            )
+            hidden = runner.sampler.hidden.new_zeros(count, runner.model.shape.hidden_size)
+            runner.overlay.logits(hidden, inputs.sampled_rows.new_zeros(count))
         for tokens in _powers_of_two(config.max_num_batched_tokens):
             size = BatchSize(tokens, tuple(backend.least_grid for backend in inputs.backends))
-            runner.model(inputs.batch(size, runner.cache))
+            for variant in runner.overlay.variants:
+                runner.overlay.forward(inputs.batch(size, runner.cache), variant)
     return compiled
 
 

@@ -22,7 +22,7 @@ _DERIVED = re.compile(r".*(rotary_emb\.(inv_freq|cos_cached|sin_cached)|\.attn\.
 
 def load_weights(model: CausalLM, tensors: dict[str, Stored]) -> None:
     """Check every name, shape and type before reading any tensor."""
-    unused = dict(tensors)
+    unused = {k: v for k, v in tensors.items() if not k.startswith(model.spare_prefixes)}
     jobs = _resolve_tie(model, unused)
     slots = model.slots()
     if missing := [slot.name for slot in slots if slot.name not in unused]:

@@ -3,17 +3,24 @@
 import gc
 from collections.abc import Callable
 
+import msgspec
 import torch
 
 from hotloop.kernels import runtime
+from hotloop.protocol import extend, lora
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import DeviceInfo, EngineConfig, MemoryReport, ModelInfo
-from hotloop.protocol.messages import CallResult, StartProfile, WorkerOperation
+from hotloop.protocol.messages import CallResult, StartProfile, StopProfile, WorkerOperation
 from hotloop.protocol.plan import Masks, StepPlan
 from hotloop.worker import checkpoint, device, memory, warmup
+from hotloop.worker.arena import Arenas
+from hotloop.worker.extension import Extension
 from hotloop.worker.loading import load_model
+from hotloop.worker.lora.overlay import LoRAOverlay
 from hotloop.worker.profiler import Profiler
 from hotloop.worker.runner import PendingStep, Runner
+from hotloop.worker.runners import make_runner
+from hotloop.worker.speculation.loading import describe_drafter
 
 Report = Callable[[str], None]
 
@@ -23,14 +30,19 @@ class Worker:
 
     runner: Runner
     profiler: Profiler
+    extension: Extension
 
     def inspect(self, args: EngineArgs, report: Report) -> tuple[ModelInfo, DeviceInfo]:
         found = device.find_device(args.device)
-        return checkpoint.describe(args, report), found
+        model = checkpoint.describe(args, report)
+        if args.speculative_config:
+            model = msgspec.structs.replace(model, drafter=describe_drafter(args, model, report))
+        return model, found
 
     def load(self, config: EngineConfig, report: Report) -> MemoryReport:
         where = device.torch_device(config.device)
         self.profiler = Profiler(config.profiler, where)
+        self.extension = Extension(self, config)
         if config.kv_cache_dtype != "auto":
             device.require_fp8(where, f"kv_cache_dtype={config.kv_cache_dtype!r}")
         held_before = 0
@@ -38,9 +50,10 @@ class Worker:
             torch.cuda.set_device(where)
             torch.cuda.empty_cache()
             held_before = torch.cuda.memory_reserved(where)
-        model, weights = load_model(config)
+        arenas = Arenas(where, config.enable_sleep_mode)
+        model, weights = load_model(config, arenas)
         with memory.room_for_a_step(config, weights):
-            self.runner = Runner(config, model)
+            self.runner = make_runner(config, model, arenas)
             if where.type == "cuda":
                 report("Compiling kernels")
                 runtime.load(warmup.compile_kernels(self.runner), where)
@@ -70,7 +83,14 @@ class Worker:
         if isinstance(operation, StartProfile):
             self.profiler.start(operation.prefix)
             return None
-        return self.profiler.stop()
+        if isinstance(operation, StopProfile):
+            return self.profiler.stop()
+        if isinstance(operation, lora.WorkerOperation):
+            assert isinstance(self.runner.overlay, LoRAOverlay)
+            return self.runner.overlay.call(operation)
+        if isinstance(operation, extend.Operation):
+            return self.extension.call(operation)
+        raise NotImplementedError
 
     def shutdown(self) -> None:
         vars(self).pop("runner", None)

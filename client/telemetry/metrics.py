@@ -65,6 +65,13 @@ _HELP = {
     "request_params_max_tokens": "The max_tokens of a sequence, within the context.",
     "request_params_n": "The n of a request.",
     "iteration_tokens_total": "Tokens computed in a step.",
+    "engine_sleep_state": "1 for the state that the engine is in, and 0 for the others.",
+    "weights_version": "How often the weights have changed.",
+    "lora_requests_info": "The adapters of running and of waiting requests, as labels.",
+    "spec_decode_num_drafts": "Times that a sequence had drafts verified.",
+    "spec_decode_num_draft_tokens": "Draft tokens verified.",
+    "spec_decode_num_accepted_tokens": "Draft tokens accepted.",
+    "spec_decode_num_accepted_tokens_per_pos": "Draft tokens accepted, by their place in a draft.",
 }
 
 
@@ -101,6 +108,11 @@ def _of_replica(
         yield Gauge(name, labels, level)
     for name, count in measures.counters.items():
         yield Counter(name, labels, count)
+    for each in measures.labelled:
+        if each.kind == "gauge":
+            yield Gauge(each.name, labels | each.labels, each.value)
+        else:
+            yield Counter(each.name, labels | each.labels, int(each.value))
     for reason, count in measures.finished.items():
         yield Counter("request_success", labels | {"finished_reason": reason}, count)
     for name, values in measures.histograms.items():

@@ -8,6 +8,7 @@ import json
 import sys
 
 import msgspec
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -15,8 +16,9 @@ from hotloop.core.resolve import resolve_config
 from hotloop.kernels import runtime
 from hotloop.protocol.args import EngineArgs
 from hotloop.worker import warmup
+from hotloop.worker.arena import Arenas
 from hotloop.worker.loading import load_model
-from hotloop.worker.runner import Runner
+from hotloop.worker.runners import make_runner
 from hotloop.worker.worker import Worker
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -51,7 +53,8 @@ def main():
     config = resolve_config(args, model, msgspec.structs.replace(cpu, kind="cuda"), print)
     config = msgspec.structs.replace(config, device=cpu)
     with runtime.compile_only():
-        runner = Runner(config, load_model(config)[0])
+        arenas = Arenas(torch.device("cpu"))
+        runner = make_runner(config, load_model(config, arenas)[0], arenas)
     for kernel in warmup.compile_kernels(runner):
         print(kernel.name, kernel.metadata.shared)
 

@@ -1,0 +1,1 @@
+"""Control calls, each written once for the blocking and the async clients."""

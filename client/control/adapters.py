@@ -1,0 +1,7 @@
+"""The control calls that manage LoRA adapters."""
+
+from hotloop.protocol.config import EngineConfig
+
+
+class AdapterCalls:
+    config: EngineConfig

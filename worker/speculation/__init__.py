@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters, and the runner that verifies their drafts."""

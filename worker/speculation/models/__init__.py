@@ -1,0 +1,1 @@
+"""The networks that draft, one file for each method."""
