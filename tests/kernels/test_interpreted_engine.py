@@ -1,15 +1,13 @@
-"""The engine's GPU path, padding and all, run in the interpreter beside its CPU path."""
+"""The engine's GPU path, padding and graphs too, run in the interpreter beside its CPU path."""
 
 import random
 import shutil
 
-import msgspec
 import pytest
 
 from hotloop import LLM, SamplingParams
-from hotloop.core import startup
 from hotloop.kernels import runtime
-from hotloop.worker.runner import Runner
+from tests.support.replay import triton_path
 from tests.support.structured import held_to, save_tokenizer
 from tests.support.triton_device import ON_GPU
 
@@ -32,12 +30,8 @@ def test_the_triton_path_generates_what_the_torch_path_does(tiny_llama, tmp_path
             results = llm.generate(prompts, params, use_tqdm=False)
         return [r.outputs[0].token_ids for r in results], results[0].outputs[0].cumulative_logprob
 
-    def padded(*arguments, resolve=startup.resolve_config):
-        return msgspec.structs.replace(resolve(*arguments), graph_sizes=(1, 4, 16, 64))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(startup, "resolve_config", padded)
-        patch.setattr(Runner, "capture_graphs", lambda runner: None)
+    with triton_path() as graphs:
         tokens, logprob = generate()
+    assert sum(graph.replays > 0 for graph in graphs.values()) >= 3
     monkeypatch.setattr(runtime, "target_of", lambda device: None)
     assert (tokens, pytest.approx(logprob, abs=1e-4)) == generate()
