@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from hotloop.protocol import validate
+from hotloop.protocol import extra_args, validate
 from hotloop.protocol.grammar import StructuredOutputsParams
 
 GREEDY_BELOW = 1e-5
@@ -46,6 +46,8 @@ class TokenParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     logprobs: int | None = None
     """How many of the likeliest tokens to report beside the chosen one; -1 for all."""
     prompt_logprobs: int | None = None
+    extra_args: dict[str, Any] | None = None
+    """Plain data for the engine's logits processors."""
 
 
 class SamplingParams(TokenParams, kw_only=True, omit_defaults=True):
@@ -73,9 +75,10 @@ class SamplingParams(TokenParams, kw_only=True, omit_defaults=True):
 
     def for_engine(self, seed: int) -> TokenParams:
         """A snapshot of the core's share of these options, for one sample with its own seed."""
-        values = {name: _plain(getattr(self, name)) for name in TokenParams.__struct_fields__}
+        names = (name for name in TokenParams.__struct_fields__ if name != "extra_args")
+        values = {name: _plain(getattr(self, name)) for name in names}
         values["seed"] = seed
-        return TokenParams(**values)
+        return TokenParams(**values, extra_args=extra_args.checked_copy(self.extra_args))
 
 
 def _plain(value: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hotloop.protocol import extra_args
 from hotloop.protocol.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def check_sampling_params(params: SamplingParams) -> None:
     """Check all that does not depend on the model."""
     _check_token_params(params)
     _integer("n", params.n, 1, MAX_N)
+    extra_args.checked_copy(params.extra_args, copies=int(params.n))
     for name in ("include_stop_str_in_output", "detokenize", "skip_special_tokens"):
         _flag(name, getattr(params, name))
     _strings("stop", [params.stop] if isinstance(params.stop, str) else params.stop)
@@ -119,6 +121,7 @@ def check_request(request: NewRequest, config: EngineConfig) -> None:
     params, vocab = request.params, config.model.vocab_size
     _check_prompt(request.prompt, config)
     _check_token_params(params)
+    extra_args.checked_copy(params.extra_args)
     unfinished = min(len(request.prompt), params.max_tokens or len(request.prompt)) - 1
     _integer("resumed", request.resumed, 0, unfinished)
     if params.seed is None:
