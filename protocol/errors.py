@@ -27,6 +27,14 @@ class RequestFailedError(HotloopError, RuntimeError):
     """A running request could not go on. Other requests are unaffected."""
 
 
+class EngineUnavailableError(HotloopError, RuntimeError):
+    """The engine is asleep, paused or lacks weights. The message says which call would help."""
+
+
+class WeightUpdateError(HotloopError, RuntimeError):
+    """New weights were accepted, but did not all arrive."""
+
+
 class ConfigError(HotloopError, ValueError):
     """An engine argument is invalid, or cannot be honoured with this model on this device."""
 

@@ -1,0 +1,106 @@
+"""Turns a trainer's tensors into messages, without importing torch."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hotloop.protocol import live
+from hotloop.protocol.errors import InvalidRequestError
+
+Named = list[tuple[str, Any]]
+
+_MESSAGE_BYTES = 32 * 2**20
+
+
+def collect(named_tensors: Any) -> Named:
+    """All of them at once, since none may be written before the last has been checked."""
+    pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    torch = sys.modules.get("torch")
+    given = []
+    for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            problem = f"must be a dict or (name, tensor) pairs, got a {type(pair).__name__}"
+            raise InvalidRequestError("named_tensors", problem)
+        name, tensor = pair
+        if torch is None or not isinstance(tensor, torch.Tensor):
+            raise InvalidRequestError(name, f"must be a torch.Tensor, got {type(tensor).__name__}")
+        if hasattr(tensor, "full_tensor"):
+            raise InvalidRequestError(name, "is sharded; pass its full_tensor()")
+        if tensor.is_meta or tensor.layout != torch.strided:
+            problem = f"must be dense and hold data, got {tensor.layout} on {tensor.device}"
+            raise InvalidRequestError(name, problem)
+        given.append((name, tensor.detach()))
+    return given
+
+
+def specs(given: Named) -> list[live.TensorSpec]:
+    return [live.TensorSpec(n, str(t.dtype).removeprefix("torch."), [*t.shape]) for n, t in given]
+
+
+def distinct(given: Named, targets: list[str]) -> Named:
+    """One tensor for each that the model has. A state dict names a tied matrix twice."""
+    kept: dict[str, tuple[str, Any]] = {}
+    for (name, tensor), target in zip(given, targets, strict=True):
+        if not target:
+            continue
+        first_name, first = kept.setdefault(target, (name, tensor))
+        if first is not tensor and not first.equal(tensor.to(first)):
+            problem = f"differs from {first_name}, but they are one tensor in this model"
+            raise InvalidRequestError(name, problem)
+    return list(kept.values())
+
+
+@contextlib.contextmanager
+def proof_of_place(given: Named) -> Iterator[str]:
+    """The name of a new file, by which an engine knows that we are its user on its machine."""
+    path = Path(live.PROOF_FOLDER, f"hotloop-{os.urandom(16).hex()}")
+    if any(tensor.is_cuda for _, tensor in given):
+        with contextlib.suppress(OSError):  # then the tensors go through the host
+            path.touch(0o600, exist_ok=False)
+    try:
+        yield path.name
+    finally:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def batches(
+    tensors: list[Any], gpus: list[str | None], in_process: bool
+) -> Iterator[list[live.Piece]]:
+    """The pieces for each message. gpus: where each replica would open a handle, if anywhere."""
+    torch = sys.modules["torch"]
+    uuids = {}
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.synchronize(device)  # the optimizer may have written on any stream
+        uuids[device] = str(torch.cuda.get_device_properties(device).uuid)
+    if in_process:
+        yield [live.Reference(index, tensor) for index, tensor in enumerate(tensors)]
+        return
+    batch: list[live.Piece] = []
+    room = _MESSAGE_BYTES
+    for index, tensor in enumerate(tensors):
+        if (gpu := uuids.get(tensor.device)) and gpu in gpus:
+            batch.append(_handle(index, tensor, gpu))
+            if set(gpus) == {gpu}:
+                continue
+        for part in tensor.contiguous().view(-1).view(torch.uint8).split(_MESSAGE_BYTES):
+            if len(part) > room:
+                yield batch
+                batch, room = [], _MESSAGE_BYTES
+            batch.append(live.Bytes(index, part.cpu().numpy()))
+            room -= len(part)
+    yield batch
+
+
+def _handle(index: int, tensor: Any, gpu: str) -> live.Handle:
+    """What torch.multiprocessing would pickle."""
+    _, memory, size, start, counter, slot, event, is_needed = (
+        tensor.untyped_storage()._share_cuda_()
+    )
+    stride, offset = list(tensor.stride()), tensor.storage_offset()
+    return live.Handle(
+        index, gpu, stride, offset, memory, size, start, counter, slot, event or b"", is_needed
+    )
