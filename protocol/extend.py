@@ -1,6 +1,7 @@
 """The control calls that run a caller's code on the workers, or save their weights."""
 
 import hmac
+import math
 import os
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +14,6 @@ from hotloop.protocol.plain import Packed
 
 ExportFormat = Literal["sharded_state", "tensorizer"]
 
-KEY_BYTES = 32
 _DATA_SUFFIXES = (".json", ".jinja", ".txt", ".model")
 
 
@@ -52,6 +52,8 @@ class Returned(Message):
     """One for each worker."""
     error: ErrorInfo | None = None
     changed_weights: bool = False
+    loaded: list[str] = []
+    """The tensors that it wrote in full, which are valid from now on."""
 
 
 Operation = CallWorkers | SaveWeights
@@ -82,6 +84,16 @@ class Starter(msgspec.Struct):
     key: bytes
     folders: list[str]
     """Where the starter imports its own modules from, such as its script's folder."""
+
+
+def timeout_of(operation: object) -> float:
+    """How many seconds a client waits for the answer."""
+    return (isinstance(operation, CallWorkers) and operation.timeout) or math.inf
+
+
+def timed_out(operation: object) -> TimeoutError:
+    seconds = timeout_of(operation)
+    return TimeoutError(f"the workers did not answer within {seconds:g} s; the call goes on")
 
 
 def manifest_path(model: str | Path, loader_options: dict[str, Any], rank: int = 0) -> Path:
