@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import zmq
@@ -18,6 +19,7 @@ from hotloop.client.fleet.baseline import Baseline
 from hotloop.client.fleet.desk import Desk
 from hotloop.client.fleet.introduction import introduce
 from hotloop.client.fleet.replica import Replica
+from hotloop.client.host import Background
 from hotloop.client.telemetry.loggers import Monitor, StatLoggerFactory, make_loggers
 from hotloop.client.transport import address as addresses
 from hotloop.client.transport.dealer import DealerTransport
@@ -86,11 +88,7 @@ class Supervisor:
             if loggers:
                 link = DealerTransport(self.address, addresses.client_options(self.address, key))
                 resources.callback(Monitor(link, args, loggers).close)
-            # A daemon, because Python joins other threads before the exit hook that would stop it.
-            self._thread = threading.Thread(
-                target=self._run, args=[resources.pop_all()], name="hotloop-supervisor", daemon=True
-            )
-            self._thread.start()
+            self._thread = Background("hotloop-supervisor", partial(self._run, resources.pop_all()))
 
     def wait_ready(self) -> EngineConfig:
         """Wait for every replica to start. If one cannot, raise the cause as its own type."""
@@ -116,8 +114,7 @@ class Supervisor:
     def close(self) -> None:
         """Stop the cores and release everything. Clients' calls raise `EngineDeadError`."""
         self.hang_up()
-        if self._thread is not threading.current_thread():  # garbage collection runs anywhere
-            self._thread.join(_EXIT_SECONDS)
+        self._thread.join(_EXIT_SECONDS)
 
     def __enter__(self) -> Self:
         return self

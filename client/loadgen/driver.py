@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import resource
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import msgspec
 import numpy as np
 import uvloop
 
+from hotloop.client.host import allow_descriptors
 from hotloop.client.loadgen.connection import Pool, Target
 from hotloop.client.loadgen.timing import Recorder, Timing
 from hotloop.protocol.errors import ConfigError
@@ -65,7 +65,7 @@ async def drive(
     timings = [Timing(due) for due in ([0.0] * len(bodies) if arrivals is None else arrivals)]
     messages = [_message(target, endpoint, body) for body in bodies]
     slots = asyncio.Semaphore(max_concurrency or len(bodies))
-    _allow_descriptors((max_concurrency or len(bodies)) + _SPARE_DESCRIPTORS)
+    allow_descriptors((max_concurrency or len(bodies)) + _SPARE_DESCRIPTORS)
     pool = Pool(target)
 
     async def send(message: bytes, timing: Timing) -> None:
@@ -104,11 +104,3 @@ def _message(target: Target, endpoint: str | None, body: Mapping[str, Any]) -> b
         fields["stream_options"] = {"include_usage": True, **(body.get("stream_options") or {})}
     path = endpoint or (CHAT if "messages" in body else COMPLETIONS)
     return target.message(path, msgspec.json.encode(fields))
-
-
-def _allow_descriptors(count: int) -> None:
-    """The usual soft limit of 1,024 would fail requests through no fault of the server."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else hard, hard))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from hotloop.client.fleet.calls import Replies, results_of
+from hotloop.client.host import Background
 from hotloop.client.session import Session
 from hotloop.client.telemetry.metrics import Metric, name_measures
 from hotloop.client.transport.base import Transport
@@ -46,14 +47,12 @@ class Monitor:
     def __init__(self, transport: Transport, args: EngineArgs, loggers: list[StatLogger]) -> None:
         self._session, self._args, self._loggers = Session(transport), args, loggers
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="hotloop-stats", daemon=True)
-        self._thread.start()
+        self._thread = Background("hotloop-stats", self._run)
 
     def close(self) -> None:
         self._closing.set()
         self._session.transport.hang_up()
-        if self._thread is not threading.current_thread():
-            self._thread.join(_EXIT_SECONDS)
+        self._thread.join(_EXIT_SECONDS)
 
     def _run(self) -> None:
         with contextlib.closing(self._session) as session:

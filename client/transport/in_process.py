@@ -4,9 +4,9 @@ import collections
 import contextlib
 import queue
 import socket
-import threading
 from typing import TYPE_CHECKING
 
+from hotloop.client.host import Background
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import EngineDeadError, ErrorInfo
 from hotloop.protocol.messages import (
@@ -37,11 +37,7 @@ class InProcessTransport:
         self._bell.setblocking(False)
         self._ringer.setblocking(False)
         self.descriptors: tuple[int, ...] = (self._bell.fileno(),)
-        # A daemon, because Python joins other threads before the exit hook that would stop it.
-        self._thread = threading.Thread(
-            target=self._run, args=(args,), name="hotloop-core", daemon=True
-        )
-        self._thread.start()
+        self._thread = Background("hotloop-core", lambda: self._run(args))
 
     def tell(self, message: ToSupervisor) -> None:
         """A thread has no supervisor: it is never restarted, and is healthy while it runs."""
@@ -75,8 +71,7 @@ class InProcessTransport:
 
     def close(self) -> None:
         self.hang_up()
-        if self._thread is not threading.current_thread():  # garbage collection runs anywhere
-            self._thread.join(_EXIT_SECONDS)
+        self._thread.join(_EXIT_SECONDS)
         self._bell.close()
         self._ringer.close()
 

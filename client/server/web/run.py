@@ -1,12 +1,11 @@
 """The server's start: take the port, reach an engine, and run one frontend or several."""
 
-import contextlib
 import logging
-import resource
 import signal
 import socket
 import sys
 
+from hotloop.client.host import allow_descriptors
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.settings import Settings
 from hotloop.client.server.web.frontend import BACKLOG, log_to_stderr, run_frontend
@@ -25,7 +24,7 @@ def serve(source: EngineArgs | Remote, settings: Settings) -> None:
     if isinstance(source, EngineArgs) and not source.multiprocess:
         raise ConfigError("--no-multiprocess is not supported: the engine would stall the server")
     log_to_stderr()
-    _allow_many_connections()
+    allow_descriptors(_WANTED_DESCRIPTORS)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading, nothing needs draining
     with _listen(settings.host, settings.port) as listener:
         url = _url(listener, settings)
@@ -41,15 +40,6 @@ def serve(source: EngineArgs | Remote, settings: Settings) -> None:
         else:
             with Supervisor(source) as supervisor:
                 run_frontends(Remote(supervisor.address), settings, listener, announce)
-
-
-def _allow_many_connections() -> None:
-    """Each takes a descriptor, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = hard if 0 <= hard < _WANTED_DESCRIPTORS else _WANTED_DESCRIPTORS  # -1: no limit
-    if 0 <= soft < wanted:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:
