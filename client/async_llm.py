@@ -23,6 +23,7 @@ from hotloop.client.prompts import PromptType
 from hotloop.client.request import Request
 from hotloop.client.telemetry.metrics import PREFIX, Metric
 from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.messages import (
     CallResult,
     EngineStats,
@@ -58,6 +59,7 @@ class AsyncLLM(Frontend, Awaiting):
         sampling_params: SamplingParams | None,
         request_id: str,
         *,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         trace_headers: Mapping[str, str] | None = None,
         priority: int = 0,
@@ -69,7 +71,7 @@ class AsyncLLM(Frontend, Awaiting):
         tokens = self._builder.prompt(prompt, tokenization_kwargs)
         options, aborted = await self._options(sampling_params, request_id)
         request = self._builder.request(
-            request_id, tokens, options, priority, trace_headers=trace_headers
+            request_id, tokens, options, priority, trace_headers=trace_headers, adapter=lora_request
         )
         with self._driver.event() as due:
             self._streaming.add(request)

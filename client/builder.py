@@ -19,6 +19,7 @@ from hotloop.protocol import validate
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import InvalidRequestError
+from hotloop.protocol.lora import LoRARequest, check_adapter
 from hotloop.protocol.messages import NewRequest
 from hotloop.protocol.params import RequestOutputKind, SamplingParams
 
@@ -66,11 +67,14 @@ class RequestBuilder:
         priority: int = 0,
         arrival_time: float | None = None,
         trace_headers: Mapping[str, str] | None = None,
+        adapter: LoRARequest | None = None,
     ) -> Request:
         if not isinstance(request_id, str):
             raise InvalidRequestError("request_id", f"must be text, got {request_id!r}")
         if not isinstance(trace_headers, Mapping | None):
             raise InvalidRequestError("trace_headers", f"must be a dict, got {trace_headers!r}")
+        if adapter is not None:
+            check_adapter(adapter, self._config)
         first = NewRequest(
             id=next(self._core_ids),
             prompt=prompt.token_ids,
@@ -81,6 +85,7 @@ class RequestBuilder:
             arrival_time=time.time() if arrival_time is None else arrival_time,
             cache_salt=prompt.cache_salt,
             grammar=options.grammar,
+            adapter=adapter,
         )
         validate.check_request(first, self._config)
         # numpy's numbers and strings pass the check, but cannot be encoded.

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, Self
 
 from hotloop.client.frontend import Attachment, BlockingFrontend
@@ -15,10 +16,12 @@ from hotloop.client.request import Request
 from hotloop.client.text.chat import ChatFormat, Conversation
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import InvalidRequestError
+from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.params import RequestOutputKind, SamplingParams
 
 OnError = Literal["raise", "return"]
 BatchParams = SamplingParams | Sequence[SamplingParams | None] | None
+BatchAdapters = LoRARequest | Sequence[LoRARequest | None] | None
 UseTqdm = bool | Callable[..., Any]
 
 
@@ -42,18 +45,21 @@ class LLM(BlockingFrontend):
         sampling_params: BatchParams = None,
         *,
         use_tqdm: UseTqdm = True,
+        lora_request: BatchAdapters = None,
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         on_error: OnError = "raise",
     ) -> list[RequestOutput]:
         """Complete each prompt, and return the results in the same order.
 
-        `sampling_params` and `priority` are one value for all prompts, or a list with one for
-        each. By default a bad prompt raises before anything runs. With `on_error="return"` its
-        result carries the error, and the others run.
+        `sampling_params`, `lora_request` and `priority` are one value for all prompts, or a list
+        with one for each. By default a bad prompt raises before anything runs. With
+        `on_error="return"` its result carries the error, and the others run.
         """
         batch = as_batch(prompts)
-        rows = self._prepare(batch, sampling_params, priority, tokenization_kwargs, on_error)
+        rows = self._prepare(
+            batch, sampling_params, lora_request, priority, tokenization_kwargs, on_error
+        )
         return self._run(rows, use_tqdm, on_error)
 
     def chat(
@@ -62,6 +68,7 @@ class LLM(BlockingFrontend):
         sampling_params: BatchParams = None,
         *,
         use_tqdm: UseTqdm = True,
+        lora_request: BatchAdapters = None,
         chat_template: str | os.PathLike[str] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
@@ -83,13 +90,14 @@ class LLM(BlockingFrontend):
         texts = [_attempt(chat_format.render, each) for each in _conversations(messages)]
         # The template writes the special tokens itself.
         tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}
-        rows = self._prepare(texts, sampling_params, priority, tokenization, on_error)
+        rows = self._prepare(texts, sampling_params, lora_request, priority, tokenization, on_error)
         return self._run(rows, use_tqdm, on_error)
 
     def _prepare(
         self,
         batch: list[Any],
         params: BatchParams,
+        lora_request: BatchAdapters,
         priority: int | Sequence[int] | None,
         tokenization_kwargs: Mapping[str, Any] | None,
         on_error: OnError,
@@ -98,15 +106,15 @@ class LLM(BlockingFrontend):
         if on_error not in ("raise", "return"):
             raise InvalidRequestError("on_error", f"must be 'raise' or 'return', got {on_error!r}")
         priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
+        adapters = _one_each("lora_request", lora_request, len(batch))
         options = self._options(_one_each("sampling_params", params, len(batch)))
         prompts = self._builder.prompts(batch, tokenization_kwargs)
         rows: list[Request | RequestOutput] = []
         for row, given in enumerate(batch):
             request_id = next(self._request_ids)
             prompt = given if isinstance(given, InvalidRequestError) else prompts[row]
-            built = _attempt(
-                self._builder.request, request_id, prompt, options[row], priorities[row]
-            )
+            build = partial(self._builder.request, adapter=adapters[row])
+            built = _attempt(build, request_id, prompt, options[row], priorities[row])
             if isinstance(built, Request):
                 rows.append(built)
             elif on_error == "return":

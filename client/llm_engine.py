@@ -9,6 +9,7 @@ from hotloop.client.outputs import RequestOutput
 from hotloop.client.prompts import PromptType
 from hotloop.client.request import Request
 from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.params import SamplingParams
 
 
@@ -32,6 +33,7 @@ class LLMEngine(BlockingFrontend):
         prompt: PromptType,
         params: SamplingParams | None = None,
         arrival_time: float | None = None,
+        lora_request: LoRARequest | None = None,
         *,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         trace_headers: Mapping[str, str] | None = None,
@@ -45,6 +47,7 @@ class LLMEngine(BlockingFrontend):
             priority,
             arrival_time,
             trace_headers,
+            lora_request,
         )
         with self._turn:
             self._session.submit([request], self._due.setdefault)
