@@ -8,7 +8,7 @@ import math
 import re
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hotloop.kernels.operands import FP8, FP8_MAX, SCALE_BLOCK
 from hotloop.protocol.config import EngineConfig
@@ -24,12 +24,18 @@ CALIBRATION = re.compile(r".*\.(input_scale(_ub)?|activation_scale|(k|v|kv|q|pro
 
 
 def convert(model: CausalLM, config: EngineConfig, tensors: dict[str, Stored] | None) -> None:
-    """Give FP8 storage to the layers that need it, before the model has any memory."""
+    convert_layers(model.layers, config, tensors)
+
+
+def convert_layers(
+    layers: nn.Module, config: EngineConfig, tensors: dict[str, Stored] | None
+) -> None:
+    """Give FP8 storage to the layers that need it, before they have any memory."""
     published = {name for name, stored in (tensors or {}).items() if stored.dtype == STORED_TYPE}
     dummy_fp8 = tensors is None and config.model.hf_config.get("quantization_config")
     # In a published checkpoint, a layer left in 16 bits was left so on purpose.
     everywhere = not published and (config.quantization or dummy_fp8)
-    for layer in model.layers.modules():
+    for layer in layers.modules():
         if not isinstance(layer, Linear):
             continue
         stored = published.intersection(f"{source}.weight" for source in layer.sources)
@@ -42,24 +48,29 @@ def convert(model: CausalLM, config: EngineConfig, tensors: dict[str, Stored] | 
             layer.scales = torch.empty(rows, outputs, dtype=torch.float32, device="meta")
 
 
-def take_scales(name: str, stored: Stored, unused: dict[str, Stored]) -> Stored:
+def take_scales(slot: Slot, stored: Stored, unused: dict[str, Stored]) -> Stored:
     """Remove and return an FP8 weight's scales, having checked their shape."""
+    name = slot.name
     scales = unused.pop(_scale_name(name, unused), None)
     if scales is None:
         raise CheckpointError(f"{stored} is FP8, but the checkpoint lacks {name}_scale")
-    outputs, inputs = stored.shape
+    outputs, inputs = slot.values.shape
     blocks = (math.ceil(outputs / SCALE_BLOCK), math.ceil(inputs / SCALE_BLOCK))
-    if math.prod(scales.shape) != 1 and scales.shape not in ((outputs,), (outputs, 1), blocks):
+    supported = ((outputs,), (outputs, 1), blocks, (outputs, blocks[1]))
+    if math.prod(scales.shape) != 1 and scales.shape not in supported:
         raise CheckpointError(
             f"{scales} has shape {list(scales.shape)}; supported are one scale for the tensor, "
             f"one for each output channel, or one for each {SCALE_BLOCK}x{SCALE_BLOCK} block"
         )
+    assert slot.scales is not None
+    if len(scales.shape) == 2 and scales.shape[1] > len(slot.scales):
+        raise CheckpointError(f"{scales} scales blocks, but the engine started without such scales")
     return scales
 
 
 def copy_into(slot: Slot, values: Stored, scales: Stored) -> None:
     assert slot.scales is not None
-    slot.values.copy_(values.read())
+    slot.values.copy_(values.read().T if slot.transposed else values.read())
     factors = scales.read().float()
     factors = factors.reshape(factors.shape[0] if factors.ndim else 1, -1)
     outputs = slot.values.shape[0]
