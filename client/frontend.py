@@ -27,6 +27,7 @@ from hotloop.client.transport.address import check_address, client_options
 from hotloop.client.transport.base import Transport
 from hotloop.client.transport.dealer import DealerTransport
 from hotloop.client.transport.in_process import InProcessTransport
+from hotloop.protocol import extend
 from hotloop.protocol.args import EngineArgs, checked
 from hotloop.protocol.errors import ConfigError, EngineDeadError
 from hotloop.protocol.messages import (
@@ -222,9 +223,12 @@ class BlockingFrontend(Frontend, Blocking):
         """The result from each replica. Unless it `waits`, it leaves out those that are down."""
         answers: list[calls.Replies] = []
         with self._turn:
+            deadline = time.monotonic() + extend.timeout_of(operation)
             self._session.call(operation, answers.append, waits)
             while not answers:
-                self._session.wait()
+                self._session.wait(deadline)
+                if not answers and time.monotonic() >= deadline:
+                    raise extend.timed_out(operation)
         return calls.results_of(answers[0])
 
 

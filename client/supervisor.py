@@ -55,6 +55,8 @@ class Supervisor:
             raise ConfigError("an engine for other processes to attach to needs multiprocess=True")
         loggers = make_loggers(args, stat_loggers)
         self._pid = os.getpid()
+        self.key = os.urandom(32)
+        """Shows a core that a call comes from this process. It is not the key of an address."""
         self._baseline = Baseline(args)
         self._replicas: list[Replica] = []
         self._error: Exception | None = None
@@ -70,7 +72,7 @@ class Supervisor:
             if key is None:
                 socket_file.callback(_remove, os.path.abspath(addresses.path_of(bind)))
             for index in range(args.data_parallel_size):
-                self._replicas.append(replica := Replica(index, folder, self._baseline))
+                self._replicas.append(replica := Replica(index, folder, self._baseline, self.key))
                 resources.callback(replica.close)
                 replica.update()
             self._bell, self._ringer = map(resources.enter_context, socket.socketpair())

@@ -7,6 +7,7 @@ import msgspec
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.codec import Message
 from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.messages import CoreMessage, Failure, Hello, Progress
 
 # Client to supervisor
@@ -115,7 +116,13 @@ class OnTrial(Message):
     ticket: int | None
 
 
-FromCore = Progress | Loaded | Failure | Beat | OnTrial
+class AdapterBound(Message):
+    """The core has read an adapter, and its id now stands for this digest."""
+
+    adapter: LoRARequest
+
+
+FromCore = Progress | Loaded | Failure | Beat | OnTrial | AdapterBound
 
 LENGTH_BYTES = 4
 """Each message on a lifeline is preceded by its length."""

@@ -13,6 +13,7 @@ import msgspec
 
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.codec import Decoder
+from hotloop.protocol.extend import Starter
 from hotloop.protocol.supervision import LENGTH_BYTES, FromCore
 
 _STDERR = 2
@@ -22,12 +23,17 @@ _IMPORT_ROOT = str(Path(__file__).parents[3])  # not resolved: hotloop/client ma
 class Launcher:
     """Starts a replica's cores, each in the surroundings that this process had for the first."""
 
-    def __init__(self, replica: int, replicas: int, address: str, listener: socket.socket) -> None:
+    def __init__(
+        self, replica: int, replicas: int, address: str, listener: socket.socket, key: bytes
+    ) -> None:
         self._listener = listener
+        shared = _import_path()
+        own = [entry for entry in map(os.path.abspath, sys.path) if entry not in shared]
+        self._greeting = msgspec.msgpack.encode(Starter(key, own))
         self._command = [sys.executable, "-P", "-m", "hotloop.core.process", "--address", address]
         self._command += ["--listener", str(listener.fileno()), "--replica", str(replica)]
         self._folder = os.getcwd()
-        self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())}
+        self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(shared)}
         if replicas > 1:  # more busy threads than cores slow all of them down many times over
             self._environment.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // replicas)))
 
@@ -37,6 +43,7 @@ class Launcher:
         ours, theirs = socket.socketpair()
         try:
             with theirs:
+                ours.sendall(len(self._greeting).to_bytes(LENGTH_BYTES) + self._greeting)
                 process = subprocess.Popen(
                     [*self._command, "--lifeline", str(theirs.fileno()), "--args", encoded],
                     cwd=self._folder if os.path.isdir(self._folder) else None,

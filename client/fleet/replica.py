@@ -20,7 +20,7 @@ _FORGIVEN_SECONDS = 600
 class Replica:
     """The listening socket stays open here, so every core of the replica has the same address."""
 
-    def __init__(self, index: int, folder: str, baseline: Baseline) -> None:
+    def __init__(self, index: int, folder: str, baseline: Baseline, key: bytes) -> None:
         self.index = index
         self.status = ReplicaStatus("starting")
         self.error: Exception | None = None
@@ -37,7 +37,7 @@ class Replica:
         self._on_trial: int | None = None
         self._listener, self.address = listen(f"ipc://{folder}/{index}")
         count = self._args.data_parallel_size
-        self._launcher = Launcher(index, count, self.address, self._listener)
+        self._launcher = Launcher(index, count, self.address, self._listener, key)
         self._label = f"Replica {index}: " if count > 1 else ""
 
     def update(self) -> None:

@@ -9,6 +9,8 @@ from hotloop.protocol.supervision import ToClient, ToSupervisor
 class Transport(Protocol):
     """No method waits for the engine but `close`, so one serves both sync and async callers."""
 
+    starter_key: bytes
+    """Empty unless this process started the engine's cores."""
     descriptors: tuple[int, ...]
     """One of these turns readable when there is something new, or when the engine has gone.
 

@@ -20,6 +20,8 @@ from hotloop.protocol.supervision import Relayed, ToClient, ToSupervisor, Welcom
 class Owned(Protocol):
     """The supervisor of an engine that ends with this client."""
 
+    key: bytes
+
     def hang_up(self) -> None: ...
 
     def close(self) -> None: ...
@@ -30,6 +32,7 @@ class DealerTransport:
 
     def __init__(self, address: str, options: dict[int, Any], owned: Owned | None = None) -> None:
         self.address, self.owned = address, owned
+        self.starter_key = owned.key if owned else b""
         self._encoder = Encoder()
         self._decoder: Decoder[ToClient | Relayed] = Decoder(ToClient | Relayed)
         self._refusals_due = 0

@@ -30,6 +30,9 @@ _EXIT_SECONDS = 10
 class InProcessTransport:
     """The core starts on `Hello`, so that its imports never race with the tokenizer's."""
 
+    starter_key = b""
+    """Nobody else can reach this core, so it asks for none."""
+
     def __init__(self, args: EngineArgs) -> None:
         self._inbox: queue.SimpleQueue[ClientMessage | None] = queue.SimpleQueue()
         self._outbox: collections.deque[ToClient] = collections.deque()
