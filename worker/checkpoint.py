@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.args import EngineArgs, LoadFormat
 from hotloop.protocol.config import ModelInfo
 from hotloop.protocol.errors import CheckpointError, ConfigError, InvalidRequestError
+from hotloop.protocol.extend import manifest_path
 from hotloop.protocol.params import SamplingParams
 from hotloop.worker import fp8_config, models
 from hotloop.worker.models.rotary import override_rope
@@ -25,6 +26,10 @@ _COMMON_KEYS = (
     "eos_token_id",
     "quantization_config",
 )
+_LOADER_OPTIONS = {
+    "sharded_state": ("pattern",),
+    "tensorizer": ("tensorizer_uri", "tensorizer_dir"),
+}
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -35,25 +40,30 @@ _SAMPLING_DEFAULTS = {
 }
 
 
-def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
+def locate(args: EngineArgs) -> tuple[Path, bool]:
+    """The checkpoint's folder, with its JSON files in it, and whether it is from the Hub."""
     folder = Path(args.model).expanduser()
-    remote = not folder.exists()
-    if remote:
-        folder = _download(args, ["config.json", "generation_config.json", INDEX_FILE], quiet=True)
-    elif not folder.is_dir():
+    if not folder.exists():
+        files = ["config.json", "generation_config.json", INDEX_FILE, manifest_path("", {}).name]
+        return download(args, files, quiet=True), True
+    if not folder.is_dir():
         raise CheckpointError(f"model={args.model!r} is a file; give the checkpoint's folder")
-    elif args.revision:
+    if args.revision:
         raise ConfigError(f"revision={args.revision!r} applies to a Hub model, not to a folder")
+    return folder, False
 
+
+def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
+    check_loader_options(args.load_format, args.model_loader_extra_config or {})
+    folder, remote = locate(args)
     hf_config = _override(read_json(folder / "config.json"), args.hf_overrides or {})
     shape = models.family_of(hf_config).describe(hf_config)
     fp8_config.check(hf_config.get("quantization_config"))
-    if remote and args.load_format != "dummy":  # only now that the model is known to run
-        index = read_index(folder)
-        files = sorted(set(index.values())) if index else [SINGLE_FILE]
+    if remote:  # only now that the model is known to run
+        files = _weight_files(folder, args)
         if not all((folder / file).exists() for file in files):
             report(f"Fetching the weights of {args.model}")
-            folder = _download(args, files)
+            folder = download(args, files)
 
     path = folder / "generation_config.json"
     generation = read_json(path) if path.exists() else {}
@@ -71,6 +81,33 @@ def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
         eos_token_ids=tuple(dict.fromkeys(t for t in eos if 0 <= t < shape.vocab_size)),
         sampling_defaults=_sampling_defaults(generation),
     )
+
+
+def json_files(model: ModelInfo, dtype: str) -> dict[str, bytes]:
+    """Files from which `describe` gives this model again, without its `hf_overrides`."""
+    config = {k: v for k, v in model.hf_config.items() if k != "torch_dtype"} | {"dtype": dtype}
+    theirs = {ours: name for name, ours in _SAMPLING_DEFAULTS.items()}
+    generation = {theirs[name]: value for name, value in model.sampling_defaults.items()}
+    generation["eos_token_id"] = list(model.eos_token_ids)
+    files = {"config.json": config, "generation_config.json": generation}
+    return {name: json.dumps(each, indent=2).encode() + b"\n" for name, each in files.items()}
+
+
+def check_loader_options(load_format: LoadFormat, options: dict[str, Any]) -> None:
+    known = _LOADER_OPTIONS.get(load_format, ())
+    for key, value in options.items():
+        if key not in known:
+            problem = f"is not an option of load_format={load_format!r}, which has "
+            problem += " and ".join(known) or "none"
+        elif not isinstance(value, str) or not value:
+            problem = f"must be text, got {value!r}"
+        elif "://" in value:
+            problem = f"must be a local path, got {value!r}"
+        elif len(options) > 1:
+            problem = f"cannot be given with {min(options.keys() - {key})!r}"
+        else:
+            continue
+        raise ConfigError(f"model_loader_extra_config: {key!r} {problem}")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -99,6 +136,20 @@ def read_index(folder: Path) -> dict[str, str] | None:
     return index
 
 
+def _weight_files(folder: Path, args: EngineArgs) -> list[str]:
+    """Those of a Hub model's files that loading will read."""
+    saved = manifest_path(folder, args.model_loader_extra_config or {})
+    if args.load_format == "dummy" or saved.parent != folder:
+        return []
+    if args.load_format != "safetensors" and saved.exists():
+        files = read_json(saved).get("files")
+        return list(files) if isinstance(files, dict) else []
+    if args.load_format not in ("auto", "safetensors"):
+        return []
+    index = read_index(folder)
+    return sorted(set(index.values())) if index else [SINGLE_FILE]
+
+
 def _override(saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     hf_config = saved | overrides | override_rope(saved, overrides)
     known = [*saved, *_COMMON_KEYS, *models.family_of(hf_config).config_keys]
@@ -110,7 +161,7 @@ def _override(saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
     return hf_config
 
 
-def _download(args: EngineArgs, files: list[str], quiet: bool = False) -> Path:
+def download(args: EngineArgs, files: list[str], quiet: bool = False) -> Path:
     """Fetch those of `files` that the repository has, or find them in the Hub's local cache."""
     from huggingface_hub import snapshot_download
     from tqdm.auto import tqdm

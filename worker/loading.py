@@ -2,9 +2,14 @@
 
 from pathlib import Path
 
+from torch import nn
+
 from hotloop.protocol.config import EngineConfig
-from hotloop.worker import arena, fp8, models, weights
+from hotloop.protocol.extend import manifest_path
+from hotloop.worker import arena, checkpoint, fp8, models, weights
 from hotloop.worker.device import model_dtype
+from hotloop.worker.export.manifest import Layout
+from hotloop.worker.export.opening import open_saved
 from hotloop.worker.models.base import CausalLM
 from hotloop.worker.models.layers import Linear
 from hotloop.worker.models.rotary import Rotary
@@ -16,26 +21,38 @@ def load_model(config: EngineConfig, arenas: arena.Arenas) -> tuple[CausalLM, in
     hf_config = config.model.hf_config
     family = models.family_of(hf_config)
     model = family(hf_config, range(config.model.num_layers), config.max_model_len)
-    tensors = _source(model, config)
+    tensors = open_source(model, config)
     fp8.convert(model, config, tensors)
     size = arena.materialize(model, model_dtype(config), arenas, "weights")
     _fill(model, tensors)
+    prepare(model, config)
+    return model, size
+
+
+def prepare(model: nn.Module, config: EngineConfig) -> None:
+    """Set what a model with memory needs beside its weights."""
     for module in model.modules():
         if isinstance(module, Rotary):
             module.fill()
         elif isinstance(module, Linear):
             module.fixed_order = config.batch_invariant
-    return model, size
 
 
 def refill(model: CausalLM, config: EngineConfig) -> None:
     """Read the weights again in place, from `config.model.folder` in `config.load_format`."""
-    _fill(model, _source(model, config))
+    _fill(model, open_source(model, config))
 
 
-def _source(model: CausalLM, config: EngineConfig) -> dict[str, Stored] | None:
-    if config.load_format == "dummy":
+def open_source(model: CausalLM, config: EngineConfig) -> dict[str, Stored] | None:
+    """The stored tensors, or None for dummy weights. This writes nothing."""
+    load_format, options = config.load_format, config.loader_options
+    checkpoint.check_loader_options(load_format, options)
+    if load_format == "dummy":
         return None
+    layout = Layout()
+    manifest = manifest_path(config.model.folder, options, layout.rank)
+    if load_format != "safetensors" and (load_format != "auto" or manifest.exists()):
+        return open_saved(manifest, load_format, options, layout)
     return list_tensors(Path(config.model.folder), model.prefix)
 
 

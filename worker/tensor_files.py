@@ -18,6 +18,7 @@ class Stored(NamedTuple):
     """In safetensors' terms, such as BF16 or F8_E4M3."""
     shape: tuple[int, ...]
     handle: Any
+    """Has `get_tensor(key)`, which several threads may call at once."""
 
     def read(self) -> Tensor:
         return self.handle.get_tensor(self.key)
@@ -30,16 +31,20 @@ def list_tensors(folder: Path, prefix: str) -> dict[str, Stored]:
     """Every tensor by its name without `prefix`, which base models are saved without."""
     tensors: dict[str, Stored] = {}
     for path in _files(folder):
-        try:
-            handle = safe_open(path, framework="pt")
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"cannot read {path}: {error}") from None
+        handle = open_file(path)
         for key in handle.keys():  # noqa: SIM118 (not a dict)
             header = handle.get_slice(key)
             stored = Stored(key, path.name, header.get_dtype(), tuple(header.get_shape()), handle)
             if (other := tensors.setdefault(key.removeprefix(prefix), stored)) is not stored:
                 raise CheckpointError(f"a tensor is stored twice: {other}, and {stored}")
     return tensors
+
+
+def open_file(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from None
 
 
 def _files(folder: Path) -> list[Path]:
