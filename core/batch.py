@@ -15,6 +15,10 @@ class Batch:
         """The owner of each of `plan.sampled`."""
         self.scored: list[Run] = []
         """The owner of each of `plan.prompt_scores`."""
+        self.drafts: dict[Run, int] = {}
+        """With speculation, how many drafts each of the sampled runs has verified."""
+        self.proposing: list[Run] = []
+        """The owner of each of `plan.proposing`."""
 
     def join(self, run: Run) -> None:
         """Send a newly admitted request's state to its row."""

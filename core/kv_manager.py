@@ -20,6 +20,9 @@ class KVManager:
         self.stride = math.lcm(*self.block_sizes)
         """Prefixes are shared in steps of this many tokens, which end a block in every group."""
         self.weights_version = 0
+        drafter = config.model.drafter
+        self.overhang = int(drafter is not None and drafter.caches_next_token)
+        """Tokens after a block that its content depends on."""
 
     def find_prefix(self, request: Request) -> Prefix:
         """The longest cached prefix that `request` may use."""
@@ -70,7 +73,8 @@ class KVManager:
         Scheduled is enough: every layer writes a batch's KV before it reads any, so even a
         request later in the same batch may use these blocks.
         """
-        length = min(run.computed, len(run.request.tokens)) // self.stride * self.stride
+        confirmed = len(run.request.tokens) - self.overhang
+        length = min(run.computed, confirmed) // self.stride * self.stride
         if length <= run.published:
             return
         for group, size in enumerate(self.block_sizes if self.caching else ()):
@@ -93,6 +97,7 @@ class KVManager:
             # The one-byte tags keep a chosen salt from ever hashing like a chain of blocks.
             key = keys[-1] if keys else sha256(b"o" + repr(origin).encode()).digest()
             for start in range(len(keys) * size, count * size, size):
-                key = sha256(b"b" + key + request.tokens[start : start + size].tobytes()).digest()
+                tokens = request.tokens[start : start + size + self.overhang]
+                key = sha256(b"b" + key + tokens.tobytes()).digest()
                 keys.append(key)
         return keys

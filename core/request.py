@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from hotloop.protocol.messages import NewRequest, TokenLogprobs
 
 if TYPE_CHECKING:
+    from hotloop.core.drafting import Outlook
     from hotloop.core.grammar.constraint import Constraint
 
 
@@ -82,7 +83,7 @@ class Run:
     request: Request
     row: int
     length: int
-    """Tokens known, counting those sampled in steps still in flight."""
+    """Tokens known, counting those of steps in flight as if every draft were accepted."""
     computed: int = 0
     """Tokens whose KV is computed, or will be by the steps in flight."""
     scored: int = 0
@@ -93,4 +94,5 @@ class Run:
     """Tokens that `blocks` has room for."""
     published: int = 0
     """Leading tokens whose blocks have been offered to the prefix cache."""
+    outlook: "Outlook | None" = None
     ended: bool = False

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from hotloop.core.batch import Batch
+from hotloop.core.drafting import Drafting
 from hotloop.core.kv_manager import KVManager, Prefix
 from hotloop.core.metrics import Metrics
 from hotloop.core.request import Request, Run
@@ -22,6 +23,7 @@ class Scheduler:
         self.kv = KVManager(config)
         self.totals = Totals()
         self.metrics = Metrics(config.max_model_len)
+        self.drafting = Drafting(config, self.kv, self.metrics) if config.speculation else None
         self.requests: dict[tuple[bytes, int], Request] = {}
         self.waiting = WaitingQueue()
         self.running: list[Run] = []
@@ -67,6 +69,8 @@ class Scheduler:
         self._continue_running(batch)
         if self.totals.preemptions == preemptions:
             self._admit_waiting(batch)
+        if self.drafting and batch.sampled:
+            self.drafting.extend(batch)
         return batch if batch.plan.rows else None
 
     def reset_prefix_cache(self, reset_running_requests: bool) -> bool:

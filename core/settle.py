@@ -8,7 +8,7 @@ from hotloop.core.request import Request
 from hotloop.core.scheduler import Scheduler
 from hotloop.protocol.errors import ErrorInfo, RequestFailedError
 from hotloop.protocol.messages import Delta, Finished, Started
-from hotloop.protocol.plan import NO_TOKEN, StepResult
+from hotloop.protocol.plan import NO_TOKEN, REJECTED, StepResult
 
 Outbox = defaultdict[bytes, list[Delta]]
 
@@ -23,10 +23,12 @@ def settle(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbo
         if not run.ended:
             run.request.prompt_logprobs += logprobs
 
+    if scheduler.drafting:
+        scheduler.drafting.settle(batch, result)
     kv, metrics, now = scheduler.kv, scheduler.metrics, time.monotonic()
     previous_times = []
     for index, (run, token) in enumerate(zip(batch.sampled, result.tokens, strict=True)):
-        if run.ended:
+        if run.ended or token == REJECTED:
             continue
         request = run.request
         delta = Delta(request.id, [], weights_version=kv.weights_version)
@@ -35,7 +37,8 @@ def settle(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbo
             delta.started = _started(request)
             metrics.first_token(request, now)
         if token == NO_TOKEN:
-            delta.finished = Finished("error", error=ErrorInfo.of(_why_no_token(request)))
+            error = result.failures.get(run.row) or ErrorInfo.of(_why_no_token(request))
+            delta.finished = Finished("error", error=error)
             scheduler.remove(request, "error")
             continue
 
@@ -61,6 +64,7 @@ def _started(request: Request) -> Started:
         num_cached_tokens=request.num_cached_tokens,
         queue_seconds=request.admitted_at - request.queued_at,
         prompt_logprobs=request.prompt_logprobs if wanted else None,
+        adapter_digest=request.adapter_digest.decode(),
     )
 
 

@@ -33,13 +33,16 @@ class WorkPlanner:
     """Decodes and short chunks get narrow tiles, with long contexts split. Prefills get wide ones.
 
     With `fixed_order` both have one shape and nothing is split, so that a token's result does
-    not depend on how it was batched.
+    not depend on how it was batched. `decode` is the most tokens of a decode, drafts included.
     """
 
-    def __init__(self, layout: HeadLayout, target: Target, fixed_order: bool = False) -> None:
+    def __init__(
+        self, layout: HeadLayout, target: Target, fixed_order: bool = False, decode: int = 1
+    ) -> None:
         self.layout = layout
         self.group = layout.heads // layout.kv_heads
-        self.narrow, self.wide = _choose_tiles(layout, target, fixed_order)
+        self.narrow, self.wide = _choose_tiles(layout, target, fixed_order, decode)
+        self.decode, self.decode_tiles = decode, ceil_div(decode, self.narrow.rows // self.group)
         self.fill = 0 if fixed_order else ceil_div(2 * target.multiprocessors, layout.kv_heads)
         """Items that it takes to occupy the GPU."""
         self.least_part = 64
@@ -47,7 +50,7 @@ class WorkPlanner:
 
     def most_narrow(self, tokens: int, requests: int) -> int:
         """The most narrow items that a batch within these bounds can have."""
-        return min(tokens, max(requests, self.fill)) + self.fill
+        return min(tokens, max(requests * self.decode_tiles, self.fill)) + self.fill
 
     def most_wide(self, tokens: int, prefills: int) -> int:
         per_narrow, per_wide = self.narrow.rows // self.group, self.wide.rows // self.group
@@ -72,7 +75,7 @@ class WorkPlanner:
         tiles = -(-entries.counts // per_tile)
         if tiles.sum() <= max(len(tiles), self.fill):
             return self._split(*_cut(entries, per_tile)), _NO_ITEMS
-        short = tiles == 1
+        short = tiles <= self.decode_tiles
         narrow = self._split(*_cut(Entries(*(a[short] for a in entries)), per_tile))
         wide, _ = _cut(Entries(*(a[~short] for a in entries)), self.wide.rows // self.group)
         return narrow, wide
@@ -116,7 +119,7 @@ def _indices_within(sizes: np.ndarray) -> np.ndarray:
 
 
 def _choose_tiles(
-    layout: HeadLayout, target: Target, fixed_order: bool
+    layout: HeadLayout, target: Target, fixed_order: bool, decode: int
 ) -> tuple[AttentionTiles, AttentionTiles]:
     """The narrow and the wide tiles, from `python -m bench.sweep` on an H100."""
     group = power_of_two(layout.heads // layout.kv_heads)
@@ -125,8 +128,8 @@ def _choose_tiles(
     keys = 64 if roomy else 32 if head_bytes <= 512 else 16
     aligned = layout.size * layout.cache_dtype.itemsize % 16 == 0
     tma = target.hopper and keys <= layout.block_size and aligned
-    narrow = AttentionTiles(max(16, group), keys, 4, 2)
     rows = max(64 if head_bytes <= 512 else 32, group)
+    narrow = AttentionTiles(min(max(16, power_of_two(decode * group)), rows), keys, 4, 2)
     wide = AttentionTiles(rows, keys, 4, 5 if roomy else 2, True, tma)
     if fixed_order:  # rows, keys and warps decide the order of the sums; how tiles arrive does not
         return wide._replace(whole_tiles=False, tma=False), wide

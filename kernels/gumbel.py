@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hotloop.kernels import row_state as col
 from hotloop.kernels import runtime
-from hotloop.kernels.row_state import RowState, float_param, int_param
+from hotloop.kernels.row_state import RowState, float_param, int_param, position_of
 from hotloop.kernels.runtime import await_previous, tl, triton
 
 _TILE = 4096
@@ -20,20 +20,32 @@ _SECOND = tl.constexpr(0xC2B2AE35)
 _BELOW_ONE = tl.constexpr(1 - 2**-24)
 
 
-def sample(logits: Tensor, cutoffs: Tensor, rows: Tensor, state: RowState, out: Tensor) -> None:
+def sample(
+    logits: Tensor,
+    cutoffs: Tensor,
+    rows: Tensor,
+    state: RowState,
+    out: Tensor,
+    behind: Tensor | None = None,
+) -> None:
     """Draw a token for each row into out [batch], and append it to the row's tokens.
 
     Where every logit is masked or NaN, `out` gets -1 and the row gets a harmless 0, since its
     next step may already be planned.
     """
     version = sample_triton if runtime.target_of(logits.device) else sample_torch
-    version(logits, cutoffs, rows, state, out)
+    version(logits, cutoffs, rows, state, out, behind)
 
 
 def sample_torch(
-    logits: Tensor, cutoffs: Tensor, rows: Tensor, state: RowState, out: Tensor
+    logits: Tensor,
+    cutoffs: Tensor,
+    rows: Tensor,
+    state: RowState,
+    out: Tensor,
+    behind: Tensor | None = None,
 ) -> None:
-    positions, temperature = state.computed[rows], state.floats(rows, col.TEMPERATURE)
+    positions, temperature = state.positions(rows, behind), state.floats(rows, col.TEMPERATURE)
     scores = torch.where(logits >= cutoffs[:, None], logits, -torch.inf)
     (hot,) = temperature.nonzero(as_tuple=True)
     if len(hot):
@@ -66,7 +78,12 @@ def _mix_torch(x: Tensor) -> Tensor:
 
 
 def sample_triton(
-    logits: Tensor, cutoffs: Tensor, rows: Tensor, state: RowState, out: Tensor
+    logits: Tensor,
+    cutoffs: Tensor,
+    rows: Tensor,
+    state: RowState,
+    out: Tensor,
+    behind: Tensor | None = None,
 ) -> None:
     batch, vocab = logits.shape
     tiles = runtime.ceil_div(vocab, _TILE)
@@ -74,7 +91,7 @@ def sample_triton(
     runtime.launch(
         _best_of_tile,
         (tiles, batch),
-        *(logits, cutoffs, rows, state.params, state.computed, scores, winners),
+        *(logits, cutoffs, rows, state.params, state.computed, behind, scores, winners),
         VOCAB=vocab,
         TILE=_TILE,
         num_warps=8,
@@ -82,7 +99,8 @@ def sample_triton(
     runtime.launch(
         _commit,
         (batch,),
-        *(scores, winners, rows, state.computed, state.tokens, out, state.tokens.stride(0)),
+        *(scores, winners, rows, state.computed, behind, state.tokens, out),
+        state.tokens.stride(0),
         TILES=tiles,
         BLOCK=runtime.power_of_two(tiles),
         num_warps=1,
@@ -111,7 +129,7 @@ def _noise(low: tl.tensor, high: tl.tensor, position: tl.tensor, token: tl.tenso
 @triton.jit
 def _best_of_tile(
     logits: tl.tensor, cutoffs: tl.tensor, rows: tl.tensor, row_params: tl.tensor,
-    computed: tl.tensor, scores: tl.tensor, winners: tl.tensor,
+    computed: tl.tensor, behind: tl.tensor, scores: tl.tensor, winners: tl.tensor,
     VOCAB: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     await_previous(PDL)
@@ -124,7 +142,7 @@ def _best_of_tile(
     if temperature > 0:
         low = int_param(row_params, row, col.SEED_LOW).to(tl.uint32)
         high = int_param(row_params, row, col.SEED_HIGH).to(tl.uint32)
-        position = tl.load(computed + row).to(tl.uint32)
+        position = position_of(computed, row, behind, entry).to(tl.uint32)
         x = x * (1 / temperature) + _noise(low, high, position, token.to(tl.uint32))
     best = tl.max(x)
     at = entry * tl.num_programs(0) + tl.program_id(0)
@@ -134,13 +152,13 @@ def _best_of_tile(
 
 @triton.jit
 def _commit(
-    scores: tl.tensor, winners: tl.tensor, rows: tl.tensor, computed: tl.tensor, tokens: tl.tensor,
-    out: tl.tensor, token_stride: tl.tensor,
+    scores: tl.tensor, winners: tl.tensor, rows: tl.tensor, computed: tl.tensor, behind: tl.tensor,
+    tokens: tl.tensor, out: tl.tensor, token_stride: tl.tensor,
     TILES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     entry = tl.program_id(0)
     row = tl.load(rows + entry).to(tl.int64)
-    position = tl.load(computed + row)
+    position = position_of(computed, row, behind, entry)
     await_previous(PDL)
     tile = tl.arange(0, BLOCK)
     score = tl.load(scores + entry * TILES + tile, tile < TILES, float("-inf"))

@@ -52,23 +52,28 @@ def _scatter(tables: tl.tensor, packed: tl.tensor, BLOCK: tl.constexpr, PDL: tl.
         tl.store(tables + to + i, tl.load(packed + source + i, i < length), i < length)
 
 
-def prepare(state: RowState, block_sizes: Tensor, entries: Tensor, out: TokenInputs) -> None:
+def prepare(
+    state: RowState, block_sizes: Tensor, entries: Tensor, out: TokenInputs, lag: int = 0
+) -> None:
     """Fill `out` for a batch, and advance each of its rows' `computed`.
 
     block_sizes: [groups]. entries: [count, 3], each a row (-1 for padding), the index of its
-    first token in the batch, and its number of tokens.
+    first token in the batch, and its number of tokens. lag: how far a token's position and slot
+    are before its place in the row, for drafters that pair it with the previous hidden state.
     """
     version = prepare_triton if runtime.target_of(entries.device) else prepare_torch
-    version(state, block_sizes, entries, out)
+    version(state, block_sizes, entries, out, lag)
 
 
-def prepare_torch(state: RowState, block_sizes: Tensor, entries: Tensor, out: TokenInputs) -> None:
+def prepare_torch(
+    state: RowState, block_sizes: Tensor, entries: Tensor, out: TokenInputs, lag: int = 0
+) -> None:
     rows, firsts, counts = entries.T
     entry, offset = _spread(counts)
     row, at = rows[entry], firsts[entry] + offset
     real = row >= 0
-    positions = (state.computed[row] + offset.int()) * real
-    out.ids[at] = state.tokens[row, positions] * real
+    positions = (state.computed[row] + offset.int() - lag) * real
+    out.ids[at] = state.tokens[row, positions + lag] * real
     out.positions[at] = positions
     for group, size in enumerate(block_sizes.tolist()):
         slots = state.block_tables[group, row, positions // size] * size + positions % size
@@ -76,7 +81,9 @@ def prepare_torch(state: RowState, block_sizes: Tensor, entries: Tensor, out: To
     state.computed[rows[rows >= 0]] += counts[rows >= 0]
 
 
-def prepare_triton(state: RowState, block_sizes: Tensor, entries: Tensor, out: TokenInputs) -> None:
+def prepare_triton(
+    state: RowState, block_sizes: Tensor, entries: Tensor, out: TokenInputs, lag: int = 0
+) -> None:
     tables = state.block_tables
     runtime.launch(
         _prepare,
@@ -84,6 +91,7 @@ def prepare_triton(state: RowState, block_sizes: Tensor, entries: Tensor, out: T
         *(entries, state.tokens, state.computed, tables, block_sizes, *out),
         *(state.tokens.stride(0), tables.stride(0), tables.stride(1), out.slots.stride(0)),
         GROUPS=tables.shape[0],
+        LAG=lag,
         BLOCK=_BLOCK,
     )
 
@@ -94,7 +102,7 @@ def _prepare(
     block_sizes: tl.tensor, ids: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     token_stride: tl.tensor, group_stride: tl.tensor, table_stride: tl.tensor,
     slot_stride: tl.tensor,
-    GROUPS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    GROUPS: tl.constexpr, LAG: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     await_previous(PDL)
     entry = entries + tl.program_id(0) * 3
@@ -104,8 +112,8 @@ def _prepare(
     for start in range(0, count, BLOCK):
         i = start + tl.arange(0, BLOCK)
         inside, known = i < count, i < tl.where(real, count, 0)
-        position = tl.where(real, done + i, 0)
-        token = tl.load(tokens + row * token_stride + position, known, 0)
+        position = tl.where(real, done + i - LAG, 0)
+        token = tl.load(tokens + row * token_stride + position + LAG, known, 0)
         tl.store(ids + first + i, token, inside)
         tl.store(positions + first + i, position, inside)
         for group in tl.static_range(GROUPS):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hotloop.kernels import row_state as col
 from hotloop.kernels import runtime
-from hotloop.kernels.row_state import RowState, float_param, int_param
+from hotloop.kernels.row_state import RowState, float_param, int_param, position_of
 from hotloop.kernels.runtime import await_previous, tl, triton
 
 _IN_PROMPT = tl.constexpr(1 << 30)
@@ -22,21 +22,26 @@ def penalty_scratch(max_batch: int, vocab: int, device: torch.device) -> Tensor:
     return torch.zeros((programs, vocab), dtype=torch.int32, device=device)
 
 
-def apply_penalties(logits: Tensor, rows: Tensor, state: RowState, scratch: Tensor) -> None:
+def apply_penalties(
+    logits: Tensor, rows: Tensor, state: RowState, scratch: Tensor, behind: Tensor | None = None
+) -> None:
     """Edit float32 logits [batch, vocabulary] in place.
 
     The repetition penalty counts the prompt too; the other two count only generated tokens.
     """
     if runtime.target_of(logits.device):
-        apply_penalties_triton(logits, rows, state, scratch)
+        apply_penalties_triton(logits, rows, state, scratch, behind)
     else:
-        apply_penalties_torch(logits, rows, state)
+        apply_penalties_torch(logits, rows, state, behind)
 
 
-def apply_penalties_torch(logits: Tensor, rows: Tensor, state: RowState) -> None:
+def apply_penalties_torch(
+    logits: Tensor, rows: Tensor, state: RowState, behind: Tensor | None = None
+) -> None:
     columns = (col.REPETITION_PENALTY, col.FREQUENCY_PENALTY, col.PRESENCE_PENALTY)
     repetition, frequency, presence = (state.floats(rows, column) for column in columns)
-    lengths = state.computed[rows] * ((repetition != 1) | (frequency != 0) | (presence != 0))
+    penalized = (repetition != 1) | (frequency != 0) | (presence != 0)
+    lengths = state.positions(rows, behind) * penalized
     if not (longest := int(lengths.max())):
         return
     known = torch.arange(longest, device=logits.device) < lengths[:, None]
@@ -50,12 +55,14 @@ def apply_penalties_torch(logits: Tensor, rows: Tensor, state: RowState) -> None
     logits.view(-1)[cells] = x - frequency[entry] * counts - presence[entry] * (counts > 0)
 
 
-def apply_penalties_triton(logits: Tensor, rows: Tensor, state: RowState, scratch: Tensor) -> None:
+def apply_penalties_triton(
+    logits: Tensor, rows: Tensor, state: RowState, scratch: Tensor, behind: Tensor | None = None
+) -> None:
     batch, vocab = logits.shape
     runtime.launch(
         _apply_penalties,
         (min(batch, scratch.shape[0]),),
-        *(logits, rows, state.params, state.computed, state.tokens, scratch),
+        *(logits, rows, state.params, state.computed, behind, state.tokens, scratch),
         *(state.tokens.stride(0), batch),
         VOCAB=vocab,
         BLOCK=1024,
@@ -66,8 +73,8 @@ def apply_penalties_triton(logits: Tensor, rows: Tensor, state: RowState, scratc
 @triton.jit(do_not_specialize=["batch"])
 def _apply_penalties(
     logits: tl.tensor, rows: tl.tensor, row_params: tl.tensor, computed: tl.tensor,
-    tokens: tl.tensor, scratch: tl.tensor, token_stride: tl.tensor, batch: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    behind: tl.tensor, tokens: tl.tensor, scratch: tl.tensor, token_stride: tl.tensor,
+    batch: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     await_previous(PDL)
     tallies = scratch + tl.program_id(0).to(tl.int64) * VOCAB
@@ -78,7 +85,8 @@ def _apply_penalties(
         presence = float_param(row_params, row, col.PRESENCE_PENALTY)
         if (repetition != 1) | (frequency != 0) | (presence != 0):
             history = tokens + row * token_stride
-            length, prompt_len = tl.load(computed + row), int_param(row_params, row, col.PROMPT_LEN)
+            length = position_of(computed, row, behind, entry)
+            prompt_len = int_param(row_params, row, col.PROMPT_LEN)
             for start in range(0, length, BLOCK):
                 i = start + tl.arange(0, BLOCK)
                 tally = tallies + tl.load(history + i, i < length, 0)

@@ -24,7 +24,11 @@ SEED_HIGH = tl.constexpr(8)
 PROMPT_LEN = tl.constexpr(9)
 NUM_RULES = tl.constexpr(10)
 HAS_ALLOWED = tl.constexpr(11)
+"""0, ONE_MASK or MASK_PER_DRAW."""
 NUM_PARAMS = tl.constexpr(12)
+
+ONE_MASK = tl.constexpr(1)
+MASK_PER_DRAW = tl.constexpr(2)
 
 # A rule adds a bias to one token's logit, while the row is shorter than UNTIL and its generated
 # tokens end with a prefix (often empty). Logit biases, min_tokens and bad words are all rules.
@@ -42,7 +46,7 @@ class RowState(NamedTuple):
     tokens: Tensor
     """[rows, context]"""
     computed: Tensor
-    """[rows]: tokens whose KV is cached. When a row is sampled, also the new token's position."""
+    """[rows]: tokens whose KV is cached. Also the position of a step's last draw for the row."""
     block_tables: Tensor
     """[groups, rows, blocks of a row]"""
     params: Tensor
@@ -52,13 +56,27 @@ class RowState(NamedTuple):
     rule_prefixes: Tensor
     """[rows, most prefix tokens]"""
     allowed: Tensor
-    """[rows, vocabulary / 32]: one bit for each token, if HAS_ALLOWED. Grammars rewrite it."""
+    """[rows, 1 + most drafts, vocabulary / 32]: a bit for each token. Grammars rewrite it."""
+
+    def positions(self, rows: Tensor, behind: Tensor | None) -> Tensor:
+        """Of the tokens to be drawn. behind: with drafts, how many draws of its row follow each."""
+        return self.computed[rows] if behind is None else self.computed[rows] - behind
 
     def ints(self, rows: Tensor, column: tl.constexpr) -> Tensor:
         return self.params[rows, column.value]
 
     def floats(self, rows: Tensor, column: tl.constexpr) -> Tensor:
         return self.params.view(torch.float32)[rows, column.value]
+
+
+@triton.jit
+def position_of(
+    computed: tl.tensor, row: tl.tensor, behind: tl.tensor, entry: tl.tensor
+) -> tl.tensor:
+    position = tl.load(computed + row)
+    if behind is not None:
+        position -= tl.load(behind + entry)
+    return position
 
 
 @triton.jit

@@ -196,7 +196,14 @@ def choices_of(kind: Any) -> list[Any]:
 
 
 def _to_builtin(value: Any) -> Any:
-    """Accept paths, numpy numbers, and torch's dtypes and devices without importing torch."""
+    """Accept classes, paths, numpy numbers, and torch's dtypes and devices."""
+    if isinstance(value, type):
+        if value.__module__ == "__main__" or "<locals>" in value.__qualname__:
+            raise TypeError(
+                f"the engine must import {value.__name__}, so define it at the top of a module "
+                "other than the script"
+            )
+        return f"{value.__module__}:{value.__qualname__}"
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if type(value).__module__ == "torch":

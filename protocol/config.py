@@ -30,6 +30,11 @@ class DrafterInfo(msgspec.Struct, frozen=True):
     folder: str = ""
     hf_config: dict[str, Any] = {}
 
+    @property
+    def caches_next_token(self) -> bool:
+        """Whether its KV at a position depends on the token after that position."""
+        return self.method in ("eagle", "eagle3", "mtp")
+
 
 class ModelInfo(msgspec.Struct, frozen=True):
     """What a checkpoint says about itself."""
@@ -72,6 +77,8 @@ class MemoryReport(msgspec.Struct, frozen=True):
     """One block of the KV pool."""
     max_blocks: int = 2**31
     """The most blocks that the kernels can address."""
+    draft_share: float = 0.0
+    """The weights that one more draft reads, as a share of those that a step reads."""
 
 
 class LoRAConfig(msgspec.Struct, frozen=True):
@@ -116,6 +123,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     """The seconds between log lines, if there are to be any."""
     data_parallel_size: int = 1
     """The number of replicas. The other fields describe each one."""
+
+    @property
+    def most_drafts(self) -> int:
+        return self.speculation.num_speculative_tokens if self.speculation else 0
 
     @property
     def block_size(self) -> int:

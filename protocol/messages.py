@@ -148,6 +148,7 @@ class Started(msgspec.Struct, omit_defaults=True):
     queue_seconds: float
     prompt_logprobs: list[TokenLogprobs] | None = None
     """For every prompt token but the first."""
+    adapter_digest: str = ""
 
 
 class Finished(msgspec.Struct, omit_defaults=True):

@@ -3,11 +3,14 @@
 import msgspec
 import numpy as np
 
+from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.messages import TokenLogprobs
 from hotloop.protocol.params import TokenParams
 
 NO_TOKEN = -1
 """Sampled in place of a token when every logit is masked out or not a number."""
+REJECTED = -2
+"""Takes the place of a token that was drawn after a wrong draft."""
 
 
 class Join(msgspec.Struct):
@@ -59,7 +62,13 @@ class StepPlan(msgspec.Struct):
     """Upper bounds, for planning work. The device holds the exact positions."""
     counts: list[int] = []
     sampled: list[int] = []
-    """Ascending indices of the entries that reach their row's last token and so draw a new one."""
+    """Ascending indices of the entries that reach their row's last token and so draw a new one.
+    An entry that ends with drafts appears once more for each of them."""
+    behind: list[int] = []
+    """For each of `sampled`, how many draws of its entry follow it. Empty if none do."""
+    proposing: list[int] = []
+    """Ascending indices of the entries that get `depth` drafts after their new tokens."""
+    depth: int = 0
     joins: list[Join] = []
     """At most one for each row, and each such row is in `rows`."""
     block_writes: list[BlockWrite] = []
@@ -73,6 +82,8 @@ class Masks(msgspec.Struct):
     rows: list[int]
     bits: np.ndarray
     """int32 [rows, vocabulary / 32], each row laid out as by `token_bits`."""
+    behind: list[int] = []
+    """As in `StepPlan`, which draw of its row each mask is for."""
 
 
 def token_bits(ids: list[int], words: int) -> np.ndarray:
@@ -89,3 +100,7 @@ class StepResult(msgspec.Struct):
     """By index into `tokens`, for the requests that asked."""
     prompt_logprobs: list[list[TokenLogprobs]] = []
     """One list for each of `plan.prompt_scores`."""
+    drafts: list[list[int]] = []
+    """One list for each of `plan.proposing`."""
+    failures: dict[int, ErrorInfo] = {}
+    """By row: why a logits processor left it no token."""

@@ -70,9 +70,8 @@ class TritonAttention:
         self._narrow, self._wide = lists
         self._scratch = planner.scratch(lists.device)
         self._grids: dict[int, list[Grid]] = {}
-        largest_decode = min(
-            (size for size in config.graph_sizes if size >= config.max_num_seqs), default=2**62
-        )
+        most = config.max_num_seqs * planner.decode
+        largest_decode = min((size for size in config.graph_sizes if size >= most), default=2**62)
         for size in config.graph_sizes:
             requests = min(size, config.max_num_seqs)
             decode = (planner.most_narrow(size, requests), 0)

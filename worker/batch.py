@@ -1,6 +1,6 @@
 """What a model is told about a step, and its way into attention and the KV cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -25,6 +25,8 @@ class Batch:
     cache: KVCache
     wanted: Tensor | None = None
     """Indices of the only tokens whose final hidden states are needed."""
+    taps: Sequence[tuple[int, Tensor]] = ()
+    """Where to copy the inputs of some layers, [tokens, hidden_size] each."""
 
     def attend(self, layer: int, qkv: Tensor, transform: HeadTransform, scale: float) -> Tensor:
         """Cache a layer's keys and values, then attend. Returns [tokens, heads * head_size]."""

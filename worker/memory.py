@@ -41,8 +41,9 @@ def measure(runner: Runner, weights: int, held_before: int) -> MemoryReport:
     else:  # an estimate, since a trial would take seconds
         working = 4 * _logit_bytes(runner) + _activation_bytes(runner, tokens)
         available = free_bytes(device) - working
-    cache = runner.cache
-    return MemoryReport(weights, working, available, cache.block_bytes, cache.max_blocks)
+    block = sum(cache.block_bytes for cache in runner.caches)
+    most = min(cache.max_blocks for cache in runner.caches)
+    return MemoryReport(weights, working, available, block, most, runner.draft_share)
 
 
 def graph_bytes(runner: Runner) -> int:
@@ -50,7 +51,7 @@ def graph_bytes(runner: Runner) -> int:
     sizes = runner.config.graph_sizes
     if not sizes:
         return 0
-    own = (1 + 2 * len(runner.overlay.variants)) * len(sizes) * _BYTES_PER_GRAPH
+    own = len(runner.graph_functions()) * _BYTES_PER_GRAPH
     return own + _logit_bytes(runner) + _activation_bytes(runner, sizes[-1])
 
 

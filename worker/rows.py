@@ -29,7 +29,7 @@ def row_shapes(config: EngineConfig) -> dict[str, tuple[int, ...]]:
         "params": (rows, col.NUM_PARAMS.value),
         "rules": (rows, stride(_MOST_RULES * col.RULE_FIELDS.value)),
         "rule_prefixes": (rows, stride(validate.MAX_BAD_WORD_TOKENS)),
-        "allowed": (rows, stride(config.model.vocab_size / 32)),
+        "allowed": (rows, 1 + config.most_drafts, stride(config.model.vocab_size / 32)),
     }
 
 
@@ -59,11 +59,12 @@ class Rows:
     def mask(self, masks: Masks) -> None:
         """Replace some rows' allowed tokens, in stream order and without waiting for the device."""
         state, write = self.state, self._tables.write
-        for row, bits in zip(masks.rows, masks.bits, strict=True):
-            write(state.allowed, (row,), bits)
+        planes = masks.behind or [0] * len(masks.rows)
+        for row, plane, bits in zip(masks.rows, planes, masks.bits, strict=True):
+            write(state.allowed, (row, plane), bits)
             if row not in self._masked:
                 self._masked.add(row)
-                write(state.params, (row, col.HAS_ALLOWED.value), [1])
+                write(state.params, (row, col.HAS_ALLOWED.value), [col.MASK_PER_DRAW.value])
         self._tables.flush()
 
     def _join(self, join: Join) -> None:
@@ -77,7 +78,7 @@ class Rows:
         if prefixes:
             write(state.rule_prefixes, at, prefixes)
         if params.allowed_token_ids:
-            write(state.allowed, at, token_bits(params.allowed_token_ids, state.allowed.shape[1]))
+            write(state.allowed, at, token_bits(params.allowed_token_ids, state.allowed.shape[2]))
         self._masked.discard(join.row)
         if params.logprobs is None:
             self.logprobs.pop(join.row, None)
@@ -100,7 +101,7 @@ class Rows:
         ints[col.SEED_HIGH.value], ints[col.SEED_LOW.value] = divmod(seed, 2**32)
         ints[col.PROMPT_LEN.value] = join.prompt_len
         ints[col.NUM_RULES.value] = num_rules
-        ints[col.HAS_ALLOWED.value] = bool(params.allowed_token_ids)
+        ints[col.HAS_ALLOWED.value] = col.ONE_MASK.value if params.allowed_token_ids else 0
         return ints.view(np.int32)
 
 

@@ -8,17 +8,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hotloop.kernels.attention_work import HeadLayout
-from hotloop.kernels.operands import FP8
 from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.plan import Masks, StepPlan, StepResult
 from hotloop.worker.arena import Arenas
-from hotloop.worker.device import model_dtype
+from hotloop.worker.batch import Batch
 from hotloop.worker.graphs import Graphs
-from hotloop.worker.inputs import BatchSize, Inputs
+from hotloop.worker.inputs import Inputs
 from hotloop.worker.kv_cache import KVCache
 from hotloop.worker.logprobs import Scores, download
 from hotloop.worker.overlay import Overlay
+from hotloop.worker.passes import BatchSize, head_layouts
 from hotloop.worker.sampler import Sampler
 
 
@@ -30,6 +30,9 @@ class PendingStep:
     scored: list[int]
     scores: list[Scores]
     prompt_scores: list[list[Scores]]
+    drafts: list[Tensor]
+    """Side by side, they are [proposing, depth]."""
+    failures: dict[int, ErrorInfo]
     done: torch.cuda.Event | None
 
     def result(self) -> StepResult:
@@ -43,40 +46,52 @@ class PendingStep:
                 [entry for part in parts for entry in part.to_lists()]
                 for parts in self.prompt_scores
             ],
+            torch.column_stack(self.drafts).clamp(min=0).tolist() if self.drafts else [],
+            self.failures,
         )
 
 
 class Runner:
+    draft_share = 0.0
+    """As in `MemoryReport`."""
+
     def __init__(self, config: EngineConfig, overlay: Overlay, arenas: Arenas) -> None:
         self.config, self.overlay, self.model = config, overlay, overlay.model
         self.arenas, self.device = arenas, arenas.device
-        shape, dtype = self.model.shape, model_dtype(config)
-        cache_dtype = dtype if config.kv_cache_dtype == "auto" else FP8
-        self._layouts = [
-            HeadLayout(
-                shape.heads, shape.kv_heads, shape.head_size, g.block_size, dtype, cache_dtype
-            )
-            for g in config.kv_groups
-        ]
+        self._layouts = head_layouts(config, self.model.shape)
         self.inputs = Inputs(config, self._layouts, self.device)
-        self.sampler = Sampler(config, overlay, self.inputs.rows.state, self.inputs.sampled_rows)
+        self.sampler = Sampler(config, overlay, self.inputs)
         self.graphs = Graphs()
-        self.allocate_cache(1)
+        self.cache = KVCache(config.kv_groups, self._layouts, 1, arenas)
         self._plan = StepPlan()
         self._prompt_scores: list[list[Scores]] = []
 
     def allocate_cache(self, num_blocks: int) -> None:
         self.cache = KVCache(self.config.kv_groups, self._layouts, num_blocks, self.arenas)
 
-    def capture_graphs(self) -> None:
+    @property
+    def caches(self) -> list[KVCache]:
+        """A block has memory in each of them."""
+        return [self.cache]
+
+    def exercise(self, sizes: list[int]) -> None:
+        """Launch every kernel of a forward pass, at each of these numbers of tokens."""
+        for tokens in sizes:
+            for variant in self.overlay.variants:
+                self.overlay.forward(self._batch(self.inputs.least_size(tokens)), variant)
+
+    def graph_functions(self) -> dict[Hashable, Callable[[], object]]:
         """One for each padded forward pass, keyed by its size, and one for each sampled count."""
         functions: dict[Hashable, Callable[[], object]] = {}
-        for size in reversed(self.inputs.graph_batches()):
+        for size in self.inputs.graph_batches():
             for variant in self.overlay.variants:
                 functions[size, variant] = partial(self._forward_all, size, variant)
             if size.tokens <= self.inputs.max_sampled:
-                functions[size.tokens] = partial(self.sampler.draw, size.tokens)
-        self.graphs.capture(functions)
+                functions[size.tokens] = partial(self.draw, size.tokens)
+        return functions
+
+    def capture_graphs(self) -> None:
+        self.graphs.capture(self.graph_functions())
 
     def forward(self, plan: StepPlan) -> None:
         """Leave the hidden states to sample from in `sampler.hidden`."""
@@ -86,9 +101,7 @@ class Runner:
         if plan.prompt_scores:
             self._score_prompts(plan, self._forward_all(size, variant))
         elif not self.graphs.replay((size, variant)):
-            batch = self.inputs.batch(size, self.cache)
-            batch.wanted = self.inputs.sampled_tokens[: max(len(plan.sampled), 1)]
-            self.sampler.hidden[: len(batch.wanted)] = self.overlay.forward(batch, variant)
+            self._forward_eagerly(size, variant)
 
     def sample(self, masks: Masks | None = None) -> PendingStep:
         if masks is not None:
@@ -98,16 +111,33 @@ class Runner:
         rows = (plan.rows[entry] for entry in plan.sampled) if wanted else ()
         tops = {index: wanted[row] for index, row in enumerate(rows) if row in wanted}
         scores = []
-        edited = self.sampler.processors.loaded and self.sampler.processors.stage(plan)
+        edited = self.sampler.processors.stage(plan)
         if count and (tops or edited or not self.graphs.replay(self.inputs.graph_size(count))):
-            scores = self.sampler.draw(count, tops, edited)
-        tokens = download(self.sampler.tokens[:count])
+            scores = self.draw(count, tops, edited)
+        tokens, drafts = download(self.sampler.tokens[:count]), self._propose(plan)
         done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        return PendingStep(tokens, list(tops), scores, self._prompt_scores, done)
+        failures = self.sampler.processors.failures
+        return PendingStep(tokens, list(tops), scores, self._prompt_scores, drafts, failures, done)
+
+    def draw(
+        self, count: int, tops: dict[int, int] | None = None, edited: bool = False
+    ) -> list[Scores]:
+        return self.sampler.draw(count, tops, edited)
+
+    def _propose(self, plan: StepPlan) -> list[Tensor]:
+        return []
+
+    def _batch(self, size: BatchSize) -> Batch:
+        return self.inputs.batch(size, self.cache)
+
+    def _forward_eagerly(self, size: BatchSize, variant: Hashable) -> None:
+        batch = self._batch(size)
+        batch.wanted = self.inputs.sampled_tokens[: max(len(self._plan.sampled), 1)]
+        self.sampler.hidden[: len(batch.wanted)] = self.overlay.forward(batch, variant)
 
     def _forward_all(self, size: BatchSize, variant: Hashable) -> Tensor:
         """Compute every token's hidden state, whichever of them are sampled."""
-        hidden = self.overlay.forward(self.inputs.batch(size, self.cache), variant)
+        hidden = self.overlay.forward(self._batch(size), variant)
         picks = self.inputs.sampled_tokens[: size.tokens]
         torch.index_select(hidden, 0, picks, out=self.sampler.hidden[: len(picks)])
         return hidden

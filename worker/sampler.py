@@ -11,6 +11,7 @@ from hotloop.kernels.row_state import RowState
 from hotloop.kernels.rules import apply_rules
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.plan import PromptScore
+from hotloop.worker.inputs import Inputs
 from hotloop.worker.logprobs import Scores, score, upload
 from hotloop.worker.overlay import Overlay
 from hotloop.worker.processors import Processors
@@ -22,13 +23,11 @@ SCORED_SLICE = 128
 
 
 class Sampler:
-    def __init__(
-        self, config: EngineConfig, overlay: Overlay, state: RowState, rows: Tensor
-    ) -> None:
+    def __init__(self, config: EngineConfig, overlay: Overlay, inputs: Inputs) -> None:
+        model, state, rows = overlay.model, inputs.rows.state, inputs.sampled_rows
         self._overlay, self._state, self._mode = overlay, state, config.logprobs_mode
-        model = overlay.model
         self.processors = Processors(config, state)
-        self._rows = rows
+        self._rows, self._behind = rows, inputs.behind
         self.hidden = model.norm.weight.new_zeros(len(rows), model.shape.hidden_size)
         """The input: one hidden state for each of `rows`."""
         self.tokens = torch.zeros_like(rows)
@@ -50,6 +49,12 @@ class Sampler:
             scores += self._draw_slice(part, wanted, edited)
         return scores
 
+    def guess(self, logits: Tensor, rows: Tensor, state: RowState, out: Tensor) -> None:
+        """Draw drafts as the tokens will be drawn, with the same edits and the same noise."""
+        apply_rules(logits, rows, state, grammars=False)
+        apply_penalties(logits, rows, state, self._tallies)
+        gumbel.sample(logits, find_cutoffs(logits, rows, state), rows, state, out)
+
     def score_prompt(self, request: PromptScore, hidden: Tensor) -> list[Scores]:
         """hidden: [request.count, hidden_size], from the positions before those to be scored."""
         tokens = self._state.tokens[request.row, request.start : request.start + request.count]
@@ -62,16 +67,17 @@ class Sampler:
 
     def _draw_slice(self, part: slice, tops: dict[int, int], edited: bool) -> list[Scores]:
         state, rows, tokens = self._state, self._rows[part], self.tokens[part]
+        behind = None if self._behind is None else self._behind[part]
         logits = self._overlay.logits(self.hidden[part], rows)
         which = upload(list(tops), rows.device) if tops else None
         raw = logits[which] if tops and self._mode == "raw_logprobs" else None
 
-        apply_rules(logits, rows, state)
-        apply_penalties(logits, rows, state, self._tallies)
+        apply_rules(logits, rows, state, behind)
+        apply_penalties(logits, rows, state, self._tallies, behind)
         if edited:
-            self.processors.apply(logits, part, state.computed[rows])
+            self.processors.apply(logits, part, state.positions(rows, behind))
         cutoffs = find_cutoffs(logits, rows, state)
-        gumbel.sample(logits, cutoffs, rows, state, tokens)
+        gumbel.sample(logits, cutoffs, rows, state, tokens, behind)
         if not tops:
             return []
 

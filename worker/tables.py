@@ -30,6 +30,9 @@ class Tables:
     def __getitem__(self, name: str) -> Tensor:
         return self._tables[name]
 
+    def clear(self) -> None:
+        self._memory.zero_()
+
     def write(self, table: Tensor, index: tuple[int, ...], values: np.ndarray | list[int]) -> None:
         """Queue `values` to be laid down from `table[index]` on. Writes must not overlap."""
         offset = sum(i * stride for i, stride in zip(index, table.stride(), strict=False))

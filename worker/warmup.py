@@ -9,7 +9,6 @@ from hotloop.kernels import runtime
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.params import TokenParams
 from hotloop.protocol.plan import BlockWrite, Join, PromptScore, StepPlan
-from hotloop.worker.inputs import BatchSize
 from hotloop.worker.runner import Runner
 from hotloop.worker.sampler import SCORED_SLICE, SLICE
 
@@ -18,13 +17,19 @@ def made_up_step(config: EngineConfig, counts: list[int], demanding: bool = Fals
     """A prefill of `counts[row]` tokens for each row, all of whose blocks are block 0."""
     rows = list(range(len(counts)))
     plan = StepPlan(rows=rows, starts=[0] * len(rows), counts=counts, sampled=rows)
+    plan.depth = config.most_drafts
     for row, count in enumerate(counts):
         params = TokenParams(seed=0)
         if demanding:  # one slice with the most logprobs shows the peak; more would only pin memory
             params.logprobs = config.max_logprobs if row < SCORED_SLICE else 0
-        plan.joins.append(Join(row, np.zeros(count, np.int32), count, 0, params, [], []))
+        slot = 0 if demanding and config.lora else None  # an unfilled slot is an empty adapter
+        plan.joins.append(Join(row, np.zeros(count, np.int32), count, 0, params, [], [], slot))
+        length = count
+        if config.speculation and count + 1 + plan.depth <= config.max_model_len:
+            plan.proposing.append(row)
+            length += plan.depth
         for group, kind in enumerate(config.kv_groups):
-            blocks = [0] * math.ceil(count / kind.block_size)
+            blocks = [0] * math.ceil(length / kind.block_size)
             plan.block_writes.append(BlockWrite(group, row, 0, blocks))
     if demanding and counts[0] > 1:
         plan.prompt_scores.append(
@@ -63,14 +68,11 @@ def compile_kernels(runner: Runner) -> list[object]:
         inputs.tables[name].zero_()
     with runtime.compile_only() as compiled:
         inputs.stage(made_up_step(config, [1]))
-        runner.sampler.draw(1, {0: 1})
+        runner.draw(1, {0: 1})
         for count in _powers_of_two(SLICE):
             hidden = runner.sampler.hidden.new_zeros(count, runner.model.shape.hidden_size)
             runner.overlay.logits(hidden, inputs.sampled_rows.new_zeros(count))
-        for tokens in _powers_of_two(config.max_num_batched_tokens):
-            size = BatchSize(tokens, tuple(backend.least_grid for backend in inputs.backends))
-            for variant in runner.overlay.variants:
-                runner.overlay.forward(inputs.batch(size, runner.cache), variant)
+        runner.exercise(_powers_of_two(config.max_num_batched_tokens))
     return compiled
 
 
@@ -81,8 +83,8 @@ def peak_bytes(runner: Runner) -> int:
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
     run(runner, largest_step(runner.config))
-    if runner.inputs.graph_size(runner.config.max_num_seqs) is None:
-        runner.sampler.draw(runner.config.max_num_seqs)  # no graph holds its larger slices
+    if runner.inputs.graph_size(runner.inputs.max_sampled) is None:
+        runner.sampler.draw(runner.inputs.max_sampled)  # no graph holds its larger slices
     return torch.cuda.max_memory_reserved(device) - before
 
 

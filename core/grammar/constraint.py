@@ -49,7 +49,29 @@ class Constraint:
             self.failure, self.may_be_innocent = failure_of(matcher), self.compiled.shared
         if self.failure:
             mask[:] = 0
-            return
+        else:
+            self._edit(matcher, mask)
+
+    def look_ahead(self, drafts: list[int], masks: np.ndarray, deadline: float) -> None:
+        """masks: [1 + drafts, words], the first complete and the others zero. Fill those in.
+
+        A mask that stays zero rejects the drafts from there on, which loses nothing but speed.
+        """
+        matcher = None
+        for token, before, mask in zip(drafts, masks, masks[1:], strict=False):
+            allowed = int(before[token >> 5]) >> (token & 31) & 1
+            if not allowed or token in self._stops or time.monotonic() > deadline:
+                return
+            assert self._matcher is not None
+            matcher = matcher or self._matcher.deep_copy()
+            matcher.consume_token(token)
+            bits = matcher.compute_bitmask()
+            if matcher.is_error():
+                return
+            mask[:] = np.frombuffer(bits, np.int32, len(mask))
+            self._edit(matcher, mask)
+
+    def _edit(self, matcher: LLMatcher, mask: np.ndarray) -> None:
         if self._allowed_ids:
             if self._allowed is None:
                 self._allowed = token_bits(self._allowed_ids, len(mask))

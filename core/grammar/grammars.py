@@ -26,6 +26,8 @@ _COSTLY_SHARE, _COSTLY_BUDGET = 0.25, 10
 """In units of that: a costly mask, and what one grammar's costly masks may take in one step."""
 _WAVE = 16
 """Masks built at once. Nothing can interrupt a wave, so this bounds what slow ones cost others."""
+_DRAFT_SECONDS = 0.02
+"""What a step may spend on the masks of draws that follow drafts."""
 _NAP_SECONDS = 0.005
 """The longest that a message waits while the core has only compiles to wait for."""
 
@@ -91,8 +93,10 @@ class Grammars:
 
     def need_tokens(self, batch: Batch) -> bool:
         """Whether one of the batch's masks depends on a token that is still in flight."""
-        runs = self._constrained(batch)
-        return bool(runs) and any(len(run.request.tokens) < run.length - 1 for run, _ in runs)
+        runs, drafts = self._constrained(batch), batch.drafts
+        return bool(runs) and any(
+            len(run.request.tokens) < run.length - 1 - drafts.get(run, 0) for run, _ in runs
+        )
 
     def masks(self, batch: Batch) -> Masks | None:
         if not (runs := self._constrained(batch)):
@@ -104,6 +108,8 @@ class Grammars:
             constraint.complete(mask)
             if constraint.failure and constraint.may_be_innocent:
                 self._retry_alone(run, constraint)
+        if any(batch.drafts.values()):
+            return _with_drafts(runs, bits, batch.drafts)
         return Masks([run.row for run, _ in runs], bits)
 
     def shutdown(self) -> None:
@@ -112,9 +118,8 @@ class Grammars:
     def _constrained(self, batch: Batch) -> list[tuple[Run, Constraint]]:
         if not self._constraints:
             return []
-        return [
-            (run, c) for run in batch.sampled if (c := run.request.constraint) and not run.ended
-        ]
+        runs = batch.drafts or batch.sampled
+        return [(run, c) for run in runs if (c := run.request.constraint) and not run.ended]
 
     def _fill(self, runs: list[tuple[Run, Constraint]], bits: np.ndarray) -> None:
         """In parallel waves. After a slow one, the rest of this step and the next are audited."""
@@ -166,3 +171,20 @@ class Grammars:
         request.constraint = Constraint(request, compiled, self._compiler.vocabulary)
         self._constraints.add(request.constraint)
         self._scheduler.waiting.push(request)
+
+
+def _with_drafts(
+    runs: list[tuple[Run, Constraint]], bits: np.ndarray, drafts: dict[Run, int]
+) -> Masks:
+    """bits: each run's mask for its first draw."""
+    total = sum(drafts[run] + 1 for run, _ in runs)
+    masks = Masks([], np.zeros((total, bits.shape[1]), np.int32), [])
+    deadline = time.monotonic() + _DRAFT_SECONDS
+    for (run, constraint), first in zip(runs, bits, strict=True):
+        assert run.outlook
+        count, start = drafts[run], len(masks.rows)
+        masks.rows += [run.row] * (count + 1)
+        masks.behind += range(count, -1, -1)
+        masks.bits[start] = first
+        constraint.look_ahead(run.outlook.guesses, masks.bits[start : start + count + 1], deadline)
+    return masks

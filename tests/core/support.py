@@ -1,7 +1,8 @@
 """A model of the device that notices every misuse of its memory, and a core that runs on it."""
 
 import itertools
-from collections import defaultdict
+import random
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +12,7 @@ import numpy as np
 from hotloop import EngineArgs
 from hotloop.core import startup
 from hotloop.core.engine import EngineCore
-from hotloop.protocol.config import DeviceInfo, KVGroup, MemoryReport, ModelInfo
+from hotloop.protocol.config import DeviceInfo, DrafterInfo, KVGroup, MemoryReport, ModelInfo
 from hotloop.protocol.messages import (
     Abort,
     Call,
@@ -22,7 +23,7 @@ from hotloop.protocol.messages import (
     TokenLogprobs,
 )
 from hotloop.protocol.params import TokenParams
-from hotloop.protocol.plan import NO_TOKEN, StepResult
+from hotloop.protocol.plan import NO_TOKEN, REJECTED, StepResult
 
 VOCAB = 50
 SALTS = (None, "a", "b")
@@ -49,16 +50,19 @@ def score(tokens, position):
 class FakeDevice:
     """An executor. Each KV slot records whose prefix it holds, and every read is checked."""
 
-    def __init__(self, kind="cpu", total=2**30, memory=None, max_positions=256):
+    def __init__(self, kind="cpu", total=2**30, memory=None, max_positions=256, accuracy=0.7):
         self.info = DeviceInfo(kind, "a fake device", total)
         self.memory = memory or MemoryReport(weights=0, working=0, available=total, block=1)
         self.model = ModelInfo("fake", "", {}, VOCAB, num_layers=2, max_positions=max_positions)
+        self.accuracy, self._luck = accuracy, random.Random(0)
+        """Of its drafts."""
         self.weights = 0
         """Changing this makes all KV computed so far invalid."""
         self.rows, self.slots, self.tables = {}, {}, defaultdict(dict)
 
     def inspect(self, args, report):
-        return self.model, self.info
+        drafter = args.speculative_config and DrafterInfo(args.speculative_config.method)
+        return msgspec.structs.replace(self.model, drafter=drafter), self.info
 
     def load(self, config, report):
         return self.memory
@@ -77,9 +81,10 @@ class FakeDevice:
         writes = []
         for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
             state = self.rows[row]
-            assert start == state.computed and start + count <= len(state.tokens)
+            assert start == state.computed or (self.config.speculation and start > state.computed)
             state.computed += count
-            writes += self._contents(row, start)
+            assert state.computed <= len(state.tokens)
+            writes += self._contents(row, state.computed - count)
         assert len(dict(writes)) == len(writes), "two rows write one slot"
         self.slots.update(writes)
         for row in plan.rows:
@@ -93,12 +98,36 @@ class FakeDevice:
             positions = range(request.start, request.start + request.count)
             assert first <= positions[0] - 1 and positions[-1] - 1 < state.computed
             result.prompt_logprobs.append([score(state.tokens, p) for p in positions])
-        for entry in plan.sampled:
-            state = self.rows[plan.rows[entry]]
-            assert state.computed == len(state.tokens) < self.config.max_model_len
-            result.tokens.append(next_token(state.tokens, state.seed))
-            state.tokens.append(max(result.tokens[-1], 0))
+        for entry, draws in Counter(plan.sampled).items():
+            result.tokens += self._draw(self.rows[plan.rows[entry]], draws)
+        result.drafts = [self._propose(plan.rows[entry]) for entry in plan.proposing]
         return SimpleNamespace(result=lambda: result)
+
+    def _draw(self, state, draws):
+        assert state.computed - (draws - 1) == state.known and state.computed < self.config.max_model_len
+        drafts, drawn = state.tokens[state.known : state.computed], []
+        del state.tokens[state.known :]
+        for draft in [*drafts, None]:
+            token = next_token(state.tokens, state.seed)
+            if drawn and token == NO_TOKEN:
+                break
+            drawn.append(token)
+            state.tokens.append(max(token, 0))
+            if token != draft:
+                break
+        state.known, state.computed = len(state.tokens), len(state.tokens) - 1
+        return drawn + [REJECTED] * (draws - len(drawn))
+
+    def _propose(self, row):
+        """Like a drafter with a KV cache, it writes in the blocks ahead of the row's tokens."""
+        state, size = self.rows[row], self.config.block_size
+        for _ in range(self.plan.depth):
+            index, offset = divmod(len(state.tokens) - 1, size)
+            self.slots[self.tables[row][0, index], offset] = "a draft"
+            wrong = self._luck.random() >= self.accuracy
+            state.tokens.append((next_token(state.tokens, state.seed) + wrong) % VOCAB)
+        assert len(state.tokens) <= self.config.max_model_len
+        return state.tokens[state.known :]
 
     def _update(self, plan):
         assert len({join.row for join in plan.joins} & set(plan.rows)) == len(plan.joins)
@@ -107,6 +136,7 @@ class FakeDevice:
             self.rows[join.row] = SimpleNamespace(
                 tokens=join.tokens.tolist(), computed=join.computed, seed=join.params.seed
             )
+            self.rows[join.row].known = len(join.tokens)
             self.tables.pop(join.row, None)
         cells = []
         for write in plan.block_writes:

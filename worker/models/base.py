@@ -107,8 +107,11 @@ class CausalLM(nn.Module):
         """Returns the normalized last hidden states of `batch.wanted`, or else of every token."""
         stream = Stream(self.embed(batch))
         layers: list[Any] = list(self.layers)
-        for layer in layers:
+        for index, layer in enumerate(layers):
             heads = layer.attend(stream, batch)
+            for tapped, out in batch.taps:  # only now is nothing pending in the stream
+                if tapped == index:
+                    out.copy_(stream.values)
             if layer is layers[-1] and batch.wanted is not None:
                 # The others have left their keys and values, which is all they were needed for.
                 heads = heads.index_select(0, batch.wanted)

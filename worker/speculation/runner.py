@@ -1,0 +1,101 @@
+"""A runner that verifies the drafts in each batch, and has the next ones proposed."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from hotloop.kernels.accept import Draws, accept
+from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.plan import StepPlan
+from hotloop.worker.arena import Arenas
+from hotloop.worker.batch import Batch
+from hotloop.worker.kv_cache import KVCache
+from hotloop.worker.logprobs import Scores
+from hotloop.worker.overlay import Overlay
+from hotloop.worker.passes import BatchSize
+from hotloop.worker.runner import Runner
+from hotloop.worker.speculation.drafter import Drafter, Verified
+from hotloop.worker.speculation.loading import load_drafter
+from hotloop.worker.speculation.network import NetworkDrafter
+from hotloop.worker.speculation.ngram import NgramDrafter
+
+
+class SpeculativeRunner(Runner):
+    """Every position is drawn as it would be without drafts, so they never change the output."""
+
+    drafter: Drafter
+
+    def __init__(self, config: EngineConfig, overlay: Overlay, arenas: Arenas) -> None:
+        super().__init__(config, overlay, arenas)
+        assert config.speculation and config.model.drafter
+        rejected = torch.zeros_like(self.inputs.rows.state.computed)
+        self._step = Verified(self.inputs, self.sampler, rejected, None, None)
+        self._taps: tuple[int, ...] = ()
+        if config.model.drafter.method == "ngram":
+            self.drafter = NgramDrafter(config.speculation, self._step)
+        else:
+            self.drafter = self._load_network()
+        self._draft_caches = self.drafter.allocate_caches(1, self.cache)
+
+    @property
+    def caches(self) -> list[KVCache]:
+        return [self.cache, *self._draft_caches]
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        super().allocate_cache(num_blocks)
+        self._draft_caches = self.drafter.allocate_caches(num_blocks, self.cache)
+
+    def exercise(self, sizes: list[int]) -> None:
+        super().exercise(sizes)
+        self.drafter.exercise(sizes)
+
+    def graph_functions(self) -> dict[Hashable, Callable[[], object]]:
+        return super().graph_functions() | self.drafter.graph_functions()
+
+    def draw(
+        self, count: int, tops: dict[int, int] | None = None, edited: bool = False
+    ) -> list[Scores]:
+        scores, inputs = super().draw(count, tops, edited), self.inputs
+        assert inputs.behind is not None
+        columns = (self.sampler.tokens, inputs.sampled_rows, inputs.behind, inputs.sampled_tokens)
+        draws, computed = Draws(*(column[:count] for column in columns)), inputs.rows.state.computed
+        accept(draws, inputs.tokens.ids, computed, self._step.rejected, self.config.most_drafts)
+        return scores
+
+    def _load_network(self) -> Drafter:
+        network, size = load_drafter(self.config, self.model, self.arenas)
+        if network.reads_target:
+            self._taps, like = network.taps, self.sampler.hidden
+            tokens, width = self.config.max_num_batched_tokens, like.shape[1]
+            auxiliary = like.new_zeros(tokens, len(self._taps) * width) if self._taps else None
+            self._step = self._step._replace(
+                hidden=like.new_zeros(tokens, width), auxiliary=auxiliary
+            )
+        read = size / (self.config.most_drafts if network.by_depth else 1)
+        if network.reads_target and not network.by_depth:  # it has a head, or shares the target's
+            read = max(read, self.model.head.weight.nbytes)
+        self.draft_share = read / sum(weight.nbytes for weight in self.model.parameters())
+        return NetworkDrafter(self.config, network, self._step, self.arenas)
+
+    def _propose(self, plan: StepPlan) -> list[Tensor]:
+        return self.drafter.propose(plan, self.graphs)
+
+    def _batch(self, size: BatchSize) -> Batch:
+        batch = super()._batch(size)
+        if self._step.auxiliary is not None:
+            columns = self._step.auxiliary[: size.tokens].chunk(len(self._taps), dim=1)
+            batch.taps = list(zip(self._taps, columns, strict=True))
+        return batch
+
+    def _forward_eagerly(self, size: BatchSize, variant: Hashable) -> None:
+        if self._step.hidden is None:
+            super()._forward_eagerly(size, variant)
+        else:
+            self._forward_all(size, variant)
+
+    def _forward_all(self, size: BatchSize, variant: Hashable) -> Tensor:
+        hidden = super()._forward_all(size, variant)
+        if self._step.hidden is not None:
+            self._step.hidden[: size.tokens] = hidden
+        return hidden
