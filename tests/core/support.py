@@ -104,7 +104,10 @@ class FakeDevice:
         return SimpleNamespace(result=lambda: result)
 
     def _draw(self, state, draws):
-        assert state.computed - (draws - 1) == state.known and state.computed < self.config.max_model_len
+        assert (
+            state.computed - (draws - 1) == state.known
+            and state.computed < self.config.max_model_len
+        )
         drafts, drawn = state.tokens[state.known : state.computed], []
         del state.tokens[state.known :]
         for draft in [*drafts, None]:

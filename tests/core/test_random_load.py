@@ -79,7 +79,13 @@ def play(rng, **arguments):
             expected = [score(prompt, position) for position in range(1, len(prompt))]
             assert deltas[0].started.prompt_logprobs == expected
     stats = harness.core.stats()
-    return Counter(preemptions=stats.preemptions, cached=stats.cached_tokens, aborts=len(aborted))
+    counters = harness.core.scheduler.metrics.read(stats, True).counters
+    return Counter(
+        preemptions=stats.preemptions,
+        cached=stats.cached_tokens,
+        aborts=len(aborted),
+        accepted=counters.get("spec_decode_num_accepted_tokens", 0),
+    )
 
 
 @pytest.mark.parametrize("second_block_size", [None, 2, 3])
@@ -97,3 +103,20 @@ def test_every_request_ends_with_its_own_tokens_and_nothing_leaks(
             second_block_size=second_block_size,
         )
     assert min(seen["preemptions"], seen["cached"], seen["aborts"]) > 30
+
+
+@pytest.mark.parametrize("method", ["ngram", "eagle"])
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_drafts_change_no_token_and_leak_nothing(async_scheduling, method):
+    seen = Counter()
+    for seed in range(50):
+        rng = random.Random(seed)
+        drafts = {"num_speculative_tokens": rng.randint(1, 5), "adaptive": rng.random() < 0.3}
+        seen += play(
+            rng,
+            async_scheduling=async_scheduling,
+            scheduling_policy=rng.choice(["fcfs", "priority"]),
+            second_block_size=rng.choice([None, 3]),
+            speculative_config=drafts | {"method": method},
+        )
+    assert min(seen["preemptions"], seen["cached"], seen["accepted"]) > 100

@@ -43,7 +43,9 @@ def model(tiny_llama, tmp_path_factory):
 def run(model, which=slice(None), **arguments):
     with start(model, skip_tokenizer_init=False, max_model_len=96, **arguments) as llm:
         results = llm.generate(PROMPTS[which], PARAMS[which], use_tqdm=False)
-        counts = {m.name.split("spec_decode_num_")[-1]: getattr(m, "value", 0) for m in llm.get_metrics()}
+        counts = {
+            m.name.split("spec_decode_num_")[-1]: getattr(m, "value", 0) for m in llm.get_metrics()
+        }
         return results, counts, llm.get_stats()
 
 
@@ -83,7 +85,12 @@ def knowing(results):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{}, {"async_scheduling": False}, {"max_num_batched_tokens": 13, "max_num_seqs": 5}, {"num_gpu_blocks_override": 12}],
+    [
+        {},
+        {"async_scheduling": False},
+        {"max_num_batched_tokens": 13, "max_num_seqs": 5},
+        {"num_gpu_blocks_override": 12},
+    ],
     ids=str,
 )
 def test_accepted_drafts_leave_every_option_intact(model, plain, arguments):
