@@ -84,7 +84,7 @@ class Supervisor:
             endpoint: Endpoint[ToSupervisor] = Endpoint(
                 self.address, listener.detach(), ToSupervisor, options
             )
-            self._desk = Desk(endpoint, self._replicas, welcome)
+            self._desk = Desk(endpoint, self._replicas, self._baseline, welcome)
             resources.callback(self._desk.close)
             resources.callback(socket_file.close)  # once nothing listens, it may be a successor's
             if loggers:
@@ -142,6 +142,8 @@ class Supervisor:
                 for replica in self._replicas:
                     # A longer gap means that this process was suspended, or starved of the GIL.
                     replica.tick(min(elapsed, 1.5 * _HEARTBEAT_SECONDS))
+            # In this order, what a core said on its lifeline is known by the time of its reply.
+            self._desk.errands.read()
             for replica in self._replicas:
                 replica.update()
             self._take_stock()

@@ -12,7 +12,11 @@ from hotloop.protocol.messages import PROTOCOL_VERSION, Failure, Hello, Ping
 
 T = TypeVar("T")
 
+Frames = Sequence[Any]
+"""Each is `bytes`, or a `zmq.Frame` if it is large."""
+
 _MOST_MESSAGES_AT_ONCE = 1024
+_LARGE_BYTES = 2**20
 _SWEEP_SECONDS = 0.1
 # Arithmetic on ZeroMQ's enums costs more than the calls that they are passed to.
 _POLLIN, _NOBLOCK, _MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
@@ -73,12 +77,12 @@ class Endpoint(Generic[T]):
     def refuse(self, client: bytes, error: Exception) -> None:
         self.send(client, Failure(ErrorInfo.of(error)))
 
-    def receive(self) -> Iterator[tuple[bytes, T, list[bytes]]]:
+    def receive(self) -> Iterator[tuple[bytes, T, Frames]]:
         """Each well-formed message that has arrived, with its sender and its frames."""
         for _ in range(_MOST_MESSAGES_AT_ONCE):
             if not has_message(self.socket):
                 return
-            client, *frames = self.socket.recv_multipart()
+            client, *frames = map(_unless_large, self.socket.recv_multipart(copy=False))
             try:
                 message = self._decoder.decode(frames)
                 if isinstance(message, Hello):
@@ -109,6 +113,11 @@ class Endpoint(Generic[T]):
         self._disconnects.close(0)
         self.socket.close(linger_ms)
         self.socket.context.term()
+
+
+def _unless_large(frame: zmq.Frame) -> Any:
+    """A piece of the weights stays where it arrived, and can be sent on from there."""
+    return frame if len(frame) >= _LARGE_BYTES else frame.bytes
 
 
 def check_version(client: int, engine: int) -> None:

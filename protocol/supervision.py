@@ -8,7 +8,7 @@ from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.codec import Message
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.lora import LoRARequest
-from hotloop.protocol.messages import CoreMessage, Failure, Hello, Progress
+from hotloop.protocol.messages import CoreMessage, Failure, Hello, Operation, Progress, Reply
 
 # Client to supervisor
 
@@ -45,7 +45,20 @@ class Relayed(Message):
     generation: int
 
 
-ToSupervisor = Hello | Place | CheckHealth | Relayed
+class Order(Message):
+    """A call that changes state, for every core to get in one order. `Answers` is the reply."""
+
+    id: int
+    operation: Operation
+
+
+class Refresh(Message):
+    """Answered by a `Reply`, which thus follows every `Status` that has been sent so far."""
+
+    id: int
+
+
+ToSupervisor = Hello | Place | CheckHealth | Relayed | Order | Refresh
 
 
 # Supervisor to client
@@ -72,12 +85,21 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     """How the last process ended."""
     blamed: int | None = None
     """The ticket of the `Retry` that was on trial at that moment."""
+    unavailable: str = ""
+    """Why the core, though ready, refuses requests: it is asleep, paused or lacks weights."""
 
 
 class Status(Message):
-    """Sent to every client whenever a replica changes state."""
+    """Sent to every client whenever a replica changes state, or the adapters change."""
 
     replicas: list[ReplicaStatus]
+    adapters: list[LoRARequest] = []
+    """Those that `AddLoRA` has loaded and nobody has removed."""
+
+
+class Answers(Reply):
+    replies: dict[int, Reply] = {}
+    """By replica."""
 
 
 class Placed(Message):
@@ -85,7 +107,7 @@ class Placed(Message):
     replicas: list[int]
 
 
-ToClient = CoreMessage | Welcome | Status | Placed
+ToClient = CoreMessage | Welcome | Status | Placed | Answers
 
 
 # Core to supervisor. These go over the lifeline, where a message survives its sender's crash.

@@ -1,32 +1,32 @@
 """What every core of an engine must agree with, so that no restart swaps the model unnoticed."""
 
-import contextlib
 import dataclasses
-import json
 import os
 from pathlib import Path
 
 import msgspec
 
+from hotloop.client.fleet import stamps
+from hotloop.client.fleet.adapter_book import AdapterBook
+from hotloop.client.fleet.stamps import Stamps
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.endpoint import check_version
 from hotloop.protocol.errors import CheckpointError
+from hotloop.protocol.live import LiveState
 from hotloop.protocol.messages import PROTOCOL_VERSION
 from hotloop.protocol.supervision import Loaded
 
-_INDEX = "model.safetensors.index.json"
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _MAY_DIFFER = ("num_blocks", "memory", "max_model_len", "device", "model")
-
-_Stamp = tuple[int, int, int] | None
+_SAVING_NOTES = ("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype")
+"""The keys of config.json that a trainer changes just by saving over it."""
 
 
 class Baseline:
     """The one home of state that outlives a core.
 
     `args_for_core` puts it into a new core, and `check` confirms it before that core gets any
-    request. State that is set while the engine runs (adapters, sleep, pushed weights) belongs here.
+    request. What was set while the engine ran, `live` and `adapters`, is restored in between.
     """
 
     def __init__(self, args: EngineArgs) -> None:
@@ -35,27 +35,53 @@ class Baseline:
         """The first core's, with the shortest context of any."""
         self.is_final = False
         """Whether clients have been told `config`."""
+        self.live = LiveState()
+        self.adapters = AdapterBook()
         self._torch_version = ""
-        self._from_hub = not os.path.exists(os.path.expanduser(args.model))
+        self._from_hub = _is_on_hub(args.model)
+        self._drafter_from_hub = _is_on_hub(
+            args.speculative_config and args.speculative_config.model
+        )
         # Taken before any core reads them. The Hub's files need none: a commit names their content.
-        self._stamps = {path: _stamp(path) for path in _local_files(args)}
+        self._weights = Stamps(stamps.model_files(args))
+        self._drafter = Stamps(stamps.drafter_files(args) - stamps.model_files(args))
+        self._tokenizer = Stamps(stamps.tokenizer_files(args), by_content=True)
 
     def args_for_core(self) -> EngineArgs:
         """The arguments, with whatever the first core chose for itself now fixed."""
         if (config := self.config) is None:
             return self.args
         commit = Path(config.model.folder).name if self._from_hub else None
+        args = (
+            dataclasses.replace(self.args, dtype=config.dtype)
+            if self._has_new_weights
+            else self.args
+        )
+        drafts, drafter = args.speculative_config, config.model.drafter
+        if drafts and drafter and self._drafter_from_hub:
+            drafts = msgspec.structs.replace(drafts, revision=Path(drafter.folder).name)
         return dataclasses.replace(
-            self.args,
+            args,
+            speculative_config=drafts,
             revision=commit,  # a branch may have moved
             device=config.device.kind if self.args.device == "auto" else self.args.device,
             max_model_len=config.max_model_len,
         )
 
     def check_files(self) -> None:
-        for path, stamp in self._stamps.items():
-            if _stamp(path) != stamp:
-                raise CheckpointError(f"{path} has changed since the engine started")
+        if not self._has_new_weights:  # or else what a core reads at its start is never used
+            self._weights.check()
+        self._drafter.check()
+        self._tokenizer.check()
+
+    def record(self, state: LiveState) -> None:
+        if state.stamp != self.live.stamp:  # a trainer may have saved the tokenizer as well
+            self._tokenizer.renew()
+        self.live = state
+
+    @property
+    def _has_new_weights(self) -> bool:
+        return bool(self.live.loaded or self.live.pushed or self.live.missing)
 
     def check(self, loaded: Loaded) -> None:
         """Raise unless this core runs the same model as the first, in the same way."""
@@ -78,33 +104,16 @@ class Baseline:
         facts |= {f"the model's {k}": v for k, v in msgspec.structs.asdict(config.model).items()}
         del facts["the model's hf_config"]
         facts |= {f"config.json's {k}": v for k, v in config.model.hf_config.items()}
+        if self._has_new_weights:
+            for name in ("the model's dtype", *(f"config.json's {k}" for k in _SAVING_NOTES)):
+                facts.pop(name, None)
+        if config.speculation:  # `args_for_core` sets it, and the drafter's folder shows it
+            facts["speculation"] = msgspec.structs.replace(config.speculation, revision=None)
         facts["the device"] = config.device.kind
         if config.load_format == "dummy":  # the same seed draws other numbers elsewhere
             facts["the source of dummy weights"] = f"torch {torch_version} on {config.device.name}"
         return facts
 
 
-def _local_files(args: EngineArgs) -> list[Path]:
-    """The files that a core would read, whether they exist or not, but for its configuration."""
-    model = Path(args.model).expanduser().absolute()
-    files = []
-    if args.load_format != "dummy" and model.is_dir():
-        shards = [path.name for path in model.glob("*.safetensors")]
-        with contextlib.suppress(Exception):  # the core will say what is wrong with an index
-            shards = list(
-                map(str, json.loads((model / _INDEX).read_bytes())["weight_map"].values())
-            )
-        files += [model / name for name in {"model.safetensors", _INDEX, *shards}]
-    tokenizer = Path(args.tokenizer).expanduser().absolute() if args.tokenizer else model
-    if not args.skip_tokenizer_init and tokenizer.is_dir():
-        files += [tokenizer / name for name in _TOKENIZER]
-    return files
-
-
-def _stamp(path: Path) -> _Stamp:
-    """Tools can preserve a file's size and modification time, but not its change time."""
-    try:
-        found = path.stat()
-    except (OSError, ValueError):
-        return None
-    return found.st_size, found.st_mtime_ns, found.st_ctime_ns
+def _is_on_hub(name: object) -> bool:
+    return isinstance(name, str) and not os.path.exists(os.path.expanduser(name))

@@ -1,4 +1,4 @@
-"""Control calls: each goes to every replica, again if a core dies on it, and is answered once."""
+"""A client's control calls. Those that change state go by the supervisor, the rest straight."""
 
 import itertools
 from collections.abc import Callable
@@ -9,20 +9,30 @@ import msgspec
 
 from hotloop.client.fleet.dispatch import Seat
 from hotloop.client.transport.base import Transport
+from hotloop.protocol import live, lora
 from hotloop.protocol.errors import EngineUnhealthyError, ErrorInfo
 from hotloop.protocol.messages import (
     Call,
     CallResult,
     EngineStats,
+    GetMetrics,
     GetStats,
     Operation,
+    Profiling,
     Reply,
     ResetPrefixCache,
     StopProfile,
 )
-from hotloop.protocol.supervision import CheckHealth
+from hotloop.protocol.supervision import Answers, CheckHealth, Order, Refresh
 
-_MOST_ATTEMPTS = 3
+MOST_ATTEMPTS = 3
+
+_UNORDERED = (GetStats | GetMetrics | ResetPrefixCache | Profiling) | (
+    live.GetLiveState | live.CheckWeights | lora.ListLoRAs
+)
+"""They change no result, so they may be repeated, and reach the replicas in any order."""
+UpdatePart = live.WriteWeights | live.ReceiveWeights | live.EndUpdate
+"""These must not wait for a replica that is restarting, since it waits for the update's end."""
 
 Replies = dict[int, Reply]
 """By replica."""
@@ -54,20 +64,30 @@ class Calls:
         self._transport, self._seats = transport, seats
         self._ids = itertools.count()
         self.parts: dict[int, _Part] = {}
-        self._checks: dict[int, Callable[[Replies], object]] = {}
+        self._with_supervisor: dict[int, Callable[[Replies], object]] = {}
 
     def add(self, operation: Operation, on_done: Callable[[Replies], object], waits: bool) -> None:
-        call = _Call(operation, on_done, waits, len(self._seats))
-        self.parts.update({next(self._ids): _Part(call, each) for each in range(len(self._seats))})
+        def order(_: object = None) -> None:
+            self._transport.tell(Order(self._expect(on_done), operation))
+
+        if isinstance(operation, _UNORDERED):
+            call = _Call(operation, on_done, waits, len(self._seats))
+            self.parts.update({next(self._ids): _Part(call, i) for i in range(len(self._seats))})
+        elif isinstance(operation, UpdatePart):
+            order()
+        else:  # a core that has answered us has all the requests that we sent before
+            self.add(GetStats(), order, waits=True)
 
     def check_health(self, timeout: float, on_done: Callable[[Replies], object]) -> None:
         """The supervisor answers this one, since a core reads its socket only between steps."""
-        self._checks[check_id := next(self._ids)] = on_done
-        self._transport.tell(CheckHealth(check_id, timeout))
+        self._transport.tell(CheckHealth(self._expect(on_done), timeout))
+
+    def refresh(self, on_done: Callable[[Replies], object]) -> None:
+        self._transport.tell(Refresh(self._expect(on_done)))
 
     def answer(self, reply: Reply) -> None:
-        if on_done := self._checks.pop(reply.id, None):
-            on_done({0: reply})
+        if on_done := self._with_supervisor.pop(reply.id, None):
+            on_done(reply.replies if isinstance(reply, Answers) else {0: reply})
         elif reply.id in self.parts:
             self._finish(reply.id, reply)
 
@@ -77,7 +97,7 @@ class Calls:
             if part.generation == seat.status.generation:
                 continue
             # A profile died with its core, and a call may be what keeps killing it.
-            most = 1 if isinstance(part.call.operation, StopProfile) else _MOST_ATTEMPTS
+            most = 1 if isinstance(part.call.operation, StopProfile) else MOST_ATTEMPTS
             if part.attempts >= most:
                 name = type(part.call.operation).__name__
                 error = RuntimeError(f"{name} was cut short: {seat.status.crash}")
@@ -87,6 +107,10 @@ class Calls:
                 self._transport.send(part.replica, Call(part_id, part.call.operation))
             elif seat.status.state == "lost" or not part.call.waits:
                 self._finish(part_id, None)
+
+    def _expect(self, on_done: Callable[[Replies], object]) -> int:
+        self._with_supervisor[call_id := next(self._ids)] = on_done
+        return call_id
 
     def _finish(self, part_id: int, reply: Reply | None) -> None:
         part = self.parts.pop(part_id)

@@ -1,4 +1,4 @@
-"""The supervisor's side of its clients: handshakes, placements, health checks and relaying."""
+"""The supervisor's side of its clients: handshakes, placements, orders, health and relaying."""
 
 import dataclasses
 import itertools
@@ -6,17 +6,22 @@ import itertools
 import zmq
 from msgspec.structs import replace
 
+from hotloop.client.fleet.baseline import Baseline
+from hotloop.client.fleet.errands import Errands
 from hotloop.client.fleet.relay import Relay
 from hotloop.client.fleet.replica import Replica
 from hotloop.client.fleet.routing import Router
+from hotloop.client.fleet.sequencer import Sequencer
 from hotloop.protocol.config import EngineConfig
-from hotloop.protocol.endpoint import Endpoint
+from hotloop.protocol.endpoint import Endpoint, Frames
 from hotloop.protocol.errors import EngineUnhealthyError, ErrorInfo, ProtocolError
 from hotloop.protocol.messages import PROTOCOL_VERSION, Failure, Hello, Ready, Reply
 from hotloop.protocol.supervision import (
     CheckHealth,
+    Order,
     Place,
     Placed,
+    Refresh,
     Relayed,
     Status,
     ToSupervisor,
@@ -28,10 +33,17 @@ class Desk:
     """Nothing here is on the path of a token, except for clients that need the relay."""
 
     def __init__(
-        self, endpoint: Endpoint[ToSupervisor], replicas: list[Replica], welcome: Welcome
+        self,
+        endpoint: Endpoint[ToSupervisor],
+        replicas: list[Replica],
+        baseline: Baseline,
+        welcome: Welcome,
     ) -> None:
         self._endpoint, self._replicas, self._welcome = endpoint, replicas, welcome
         self._relay = Relay(endpoint.socket.context)
+        self._baseline = baseline
+        self.errands = Errands(endpoint.socket.context)
+        self._sequencer = Sequencer(replicas, baseline, self.errands)
         self._welcomed: set[bytes] = set()
         self._numbers = itertools.count()
         self._status = Status([replica.status for replica in replicas])
@@ -43,7 +55,7 @@ class Desk:
 
     @property
     def sockets(self) -> list[zmq.Socket]:
-        return [self._endpoint.socket, *self._relay.tunnels]
+        return [self._endpoint.socket, *self._relay.tunnels, *self.errands.sockets]
 
     def open(self, config: EngineConfig, revision: str | None) -> None:
         """Every replica has started."""
@@ -62,24 +74,29 @@ class Desk:
 
     def serve(self, readable: list[zmq.Socket]) -> None:
         for socket in readable:
-            for client, envelope, frames in self._relay.from_core(socket):
-                self._endpoint.send(client, envelope, frames)
+            for client, envelope, relayed in self._relay.from_core(socket):
+                self._endpoint.send(client, envelope, relayed)
         self._publish_status()
         for client, message, frames in self._endpoint.receive():
             try:
                 self._handle(client, message, frames)
             except ProtocolError as error:
                 self._endpoint.refuse(client, error)
-        self._checks = [check for check in self._checks if not self._answer(*check)]
         for client in self._endpoint.take_gone():
             self._forget(client)
+        answers = [] if self._failure else self._sequencer.advance()
+        self._publish_status()  # first, so that a caller who has its answer also sees the effect
+        for client, answer in answers:
+            self._endpoint.send(client, answer)
+        self._checks = [check for check in self._checks if not self._answer(*check)]
 
     def close(self) -> None:
         self._relay.close(lambda client, replica: True)
+        self.errands.close()
         self._endpoint.close(linger_ms=200)
 
     def _publish_status(self) -> None:
-        status = Status([replica.status for replica in self._replicas])
+        status = Status([each.status for each in self._replicas], self._baseline.adapters.added)
         if self._router is None or self._failure or status == self._status:
             return
         pairs = enumerate(zip(self._status.replicas, status.replicas, strict=True))
@@ -90,7 +107,7 @@ class Desk:
         self._status = status
         self._endpoint.announce(status)
 
-    def _handle(self, client: bytes, message: ToSupervisor, frames: list[bytes]) -> None:
+    def _handle(self, client: bytes, message: ToSupervisor, frames: Frames) -> None:
         match message:
             case _ if self._failure is not None:
                 self._endpoint.send(client, self._failure)
@@ -99,11 +116,12 @@ class Desk:
             case _ if self._router is None:
                 raise ProtocolError("the engine is not ready; wait for Ready")
             case Place() if self._router is not None:
-                states = [replica.status.state for replica in self._replicas]
-                best = "ready" if "ready" in states else "starting"
-                candidates = [index for index, state in enumerate(states) if state == best]
-                if chosen := self._router.place(client, message, candidates):
+                if chosen := self._router.place(client, message, self._candidates()):
                     self._endpoint.send(client, Placed(message.id, chosen))
+            case Order():
+                self._sequencer.add(client, message, frames)
+            case Refresh():
+                self._endpoint.send(client, Reply(message.id))
             case CheckHealth():
                 self._checks.append((client, message, [each.probe() for each in self._replicas]))
             case Relayed(index, generation):
@@ -112,6 +130,16 @@ class Desk:
                 replica = self._replicas[index]
                 if (replica.status.state, replica.status.generation) == ("ready", generation):
                     self._relay.to_core(client, message, replica.address, frames[1:])
+
+    def _candidates(self) -> list[int]:
+        """A request would rather wait for a restart than be refused."""
+        ranks = [
+            2
+            if each.status.unavailable
+            else {"ready": 0, "starting": 1, "lost": 3}[each.status.state]
+            for each in self._replicas
+        ]
+        return [index for index, rank in enumerate(ranks) if rank == min(ranks)]
 
     def _greet(self, client: bytes) -> None:
         """A client that may have missed a `Status` says hello again."""
@@ -133,6 +161,7 @@ class Desk:
 
     def _forget(self, gone: bytes) -> None:
         self._welcomed.discard(gone)
+        self._sequencer.forget(gone)
         self._relay.close(lambda client, replica: client == gone)
         if self._router is not None:
             self._router.forget_client(gone)

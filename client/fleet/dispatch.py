@@ -36,6 +36,7 @@ class Dispatcher:
         self._transport, self._config = transport, config
         self.seats = [Seat(ReplicaStatus("starting")) for _ in range(config.data_parallel_size)]
         self.unplaced: Entries = {}
+        self.status = Status([seat.status for seat in self.seats])
         self._order_ids = itertools.count()
         self._asked: tuple[int, list[list[int]]] | None = None
         """The order that the supervisor has yet to answer, and the ids of each of its prompts."""
@@ -58,7 +59,7 @@ class Dispatcher:
 
     def update(self, status: Status) -> list[tuple[Request, str]]:
         """Take back what dead cores held. Returns the requests that killed them, and how."""
-        guilty = []
+        self.status, guilty = status, []
         for replica, (seat, new) in enumerate(zip(self.seats, status.replicas, strict=True)):
             if seat.linked and new.generation != seat.status.generation:
                 self._transport.link(replica, None)

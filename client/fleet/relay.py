@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import zmq
 
 from hotloop.client.transport.dealer import connect_to_core, send_frames
-from hotloop.protocol.endpoint import has_message
+from hotloop.protocol.endpoint import Frames, has_message
 from hotloop.protocol.supervision import Relayed
 
 _MOST_MESSAGES_AT_ONCE = 256
@@ -19,7 +19,7 @@ class Relay:
         self.tunnels: dict[zmq.Socket, tuple[bytes, Relayed]] = {}
         self._sockets: dict[tuple[bytes, int], zmq.Socket] = {}
 
-    def to_core(self, client: bytes, envelope: Relayed, address: str, frames: list[bytes]) -> None:
+    def to_core(self, client: bytes, envelope: Relayed, address: str, frames: Frames) -> None:
         if (socket := self._sockets.get((client, envelope.replica))) is None:
             socket = self._sockets[client, envelope.replica] = connect_to_core(
                 self._context, address

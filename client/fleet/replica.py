@@ -12,7 +12,7 @@ from hotloop.client.fleet.vitals import Vitals
 from hotloop.client.transport.address import listen
 from hotloop.protocol.errors import ConfigError, EngineDeadError, ProtocolError
 from hotloop.protocol.messages import Failure, Progress
-from hotloop.protocol.supervision import Beat, Loaded, OnTrial, ReplicaStatus
+from hotloop.protocol.supervision import AdapterBound, Beat, Loaded, OnTrial, ReplicaStatus
 
 _FORGIVEN_SECONDS = 600
 
@@ -26,6 +26,8 @@ class Replica:
         self.error: Exception | None = None
         """Why the replica is lost."""
         self.context = 0
+        self.needs_restoring = False
+        """The core has loaded, and gets no request until `open` is called."""
         self.vitals = Vitals()
         self.core: CoreProcess | None = None
         self._dying: CoreProcess | None = None
@@ -77,17 +79,22 @@ class Replica:
         restarting = "restarting, because " if self.status.state == "starting" else ""
         return self._label + restarting + self.status.crash
 
+    def open(self) -> None:
+        self.needs_restoring, self._ready_since = False, time.monotonic()
+        self.status = replace(self.status, state="ready")
+
     def restart(self, crash: str = "") -> None:
         """Kill the core. `update` starts the next."""
         assert self.core is not None
         self.core.kill()
         self._dying, self.core = self.core, None
+        self.needs_restoring = False
         self.status = ReplicaStatus("starting", self.status.generation + 1, crash, self._on_trial)
 
     def stop(self) -> None:
         if self.core is not None:
             self.restart()
-        self.status = replace(self.status, state="lost")
+        self.status = replace(self.status, state="lost", unavailable="")
 
     def close(self) -> None:
         self.stop()
@@ -106,21 +113,24 @@ class Replica:
                 case OnTrial(ticket):
                     self._on_trial = ticket
                 case Progress(text):
-                    self._say(text)
+                    self.say(text)
                 case Loaded(config=config):
                     self._baseline.check(message)
                     self.vitals.expect(config)
-                    self.context, self._ready_since = config.max_model_len, time.monotonic()
-                    self.status = replace(self.status, state="ready")
+                    self.context, self.needs_restoring = config.max_model_len, True
+                    if not self._baseline.is_final:
+                        self.open()
+                case AdapterBound(adapter):
+                    self._baseline.adapters.learn(adapter, self.index)
                 case Failure(error):
                     crash = f"the engine failed: {error.kind}: {error.message}"
-                    return self._crashed(crash, error.to_exception())
+                    return self.crashed(crash, error.to_exception())
         if exited or core.is_cut:
-            self._crashed(core.describe_exit())
+            self.crashed(core.describe_exit())
         elif problem := self.vitals.problem(self._args.hang_timeout, self.status.state != "ready"):
-            self._crashed(problem)
+            self.crashed(problem)
 
-    def _crashed(self, crash: str, cause: Exception | None = None) -> None:
+    def crashed(self, crash: str, cause: Exception | None = None) -> None:
         if self.status.state != "ready":
             if isinstance(cause, ConfigError):  # another attempt would meet the same
                 raise cause
@@ -130,7 +140,7 @@ class Replica:
         limit = self._args.max_restarts
         if self._restarts < limit and self._baseline.is_final:
             self._restarts += 1
-            self._say(f"Restart {self._restarts} of at most {limit}: {crash}")
+            self.say(f"Restart {self._restarts} of at most {limit}: {crash}")
             self.restart(crash)
         else:
             self._lose(cause or EngineDeadError(crash), f"{crash} (max_restarts={limit} is spent)")
@@ -138,11 +148,11 @@ class Replica:
     def _lose(self, cause: Exception, reason: str) -> None:
         self.error = cause
         if self._baseline.is_final:
-            self._say(f"Giving up: {reason}")
+            self.say(f"Giving up: {reason}")
             self.error = EngineDeadError(reason)
         self.stop()
         self.status = replace(self.status, crash=reason)
 
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
         with contextlib.suppress(OSError, ValueError):  # supervision outlasts a closed stderr
             print(self._label + text, file=sys.stderr, flush=True)

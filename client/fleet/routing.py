@@ -19,7 +19,8 @@ def prefix_keys(request: NewRequest, config: EngineConfig) -> list[int]:
     if not config.enable_prefix_caching:
         return []
     tokens, size = request.prompt[:-1].tobytes(), _stride(config) * request.prompt.itemsize
-    key = zlib.crc32(repr(request.cache_salt).encode())
+    adapter = request.adapter and request.adapter.lora_int_id
+    key = zlib.crc32(repr((request.cache_salt, adapter)).encode())
     ends = range(size, len(tokens) + 1, size)
     return [key := zlib.crc32(tokens[end - size : end], key) for end in ends]
 

@@ -11,7 +11,7 @@ import zmq
 
 from hotloop.client.transport.address import path_of
 from hotloop.protocol.codec import Decoder, Encoder
-from hotloop.protocol.endpoint import has_message, watch_disconnects
+from hotloop.protocol.endpoint import Frames, has_message, watch_disconnects
 from hotloop.protocol.errors import EngineDeadError, ProtocolError
 from hotloop.protocol.messages import PROTOCOL_VERSION, ClientMessage, Failure, Hello
 from hotloop.protocol.supervision import Relayed, ToClient, ToSupervisor, Welcome
@@ -167,7 +167,7 @@ def connect_to_core(context: zmq.Context, address: str) -> zmq.Socket:
     return core
 
 
-def send_frames(target: zmq.Socket, frames: list[bytes]) -> None:
+def send_frames(target: zmq.Socket, frames: Frames) -> None:
     with contextlib.suppress(zmq.Again):  # the peer has gone
         target.send_multipart(frames)
 

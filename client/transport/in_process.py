@@ -11,6 +11,7 @@ from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import EngineDeadError, ErrorInfo
 from hotloop.protocol.messages import (
     PROTOCOL_VERSION,
+    Call,
     ClientMessage,
     Failure,
     Hello,
@@ -18,7 +19,15 @@ from hotloop.protocol.messages import (
     Ready,
     Reply,
 )
-from hotloop.protocol.supervision import CheckHealth, ReplicaStatus, Status, ToClient, ToSupervisor
+from hotloop.protocol.supervision import (
+    CheckHealth,
+    Order,
+    Refresh,
+    ReplicaStatus,
+    Status,
+    ToClient,
+    ToSupervisor,
+)
 
 if TYPE_CHECKING:
     from hotloop.core.engine import EngineCore
@@ -44,8 +53,10 @@ class InProcessTransport:
 
     def tell(self, message: ToSupervisor) -> None:
         """A thread has no supervisor: it is never restarted, and is healthy while it runs."""
-        if isinstance(message, CheckHealth):
+        if isinstance(message, CheckHealth | Refresh):
             self._post([Reply(message.id)])
+        elif isinstance(message, Order):
+            self._inbox.put(Call(message.id, message.operation))
         elif isinstance(message, Hello):
             self._inbox.put(message)
 
