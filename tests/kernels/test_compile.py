@@ -16,17 +16,18 @@ EVERY_ENGINE = {
     *("_apply_rules", "_apply_penalties", "_find_cutoffs", "_best_of_tile", "_commit"),
     "_to_logprobs",
 }
+NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4}}
 
 
 @pytest.mark.parametrize(
     ("capability", "options", "also"),
     [
-        (80, {}, {"_matvec", "_swiglu"}),
+        (80, NGRAM, {"_matvec", "_swiglu", "_accept", "_look_up"}),
         (90, {}, {"_matvec"}),
         (
             90,
-            {"quantization": "fp8", "kv_cache_dtype": "fp8", "batch_invariant": True},
-            {"_matmul_many"},
+            {"quantization": "fp8", "kv_cache_dtype": "fp8", "batch_invariant": True} | NGRAM,
+            {"_matmul_many", "_accept", "_look_up"},
         ),
     ],
 )
