@@ -132,15 +132,17 @@ def test_work_lists_cover_each_token_once_and_stay_within_their_bounds(seed):
     for _ in range(100):
         kv_heads, group = int(rng.choice([1, 2, 8])), int(rng.choice([1, 3, 4, 32]))
         layout = HeadLayout(kv_heads * group, kv_heads, 128, 64, torch.float16, torch.float16)
-        planner = WorkPlanner(layout, runtime.Target(90, 132, 227 * 1024), rng.random() < 0.2)
+        hopper, decode = runtime.Target(90, 132, 227 * 1024), int(rng.choice([1, 1, 5, 17]))
+        planner = WorkPlanner(layout, hopper, rng.random() < 0.2, decode)
         count = rng.integers(1, rng.choice([4, 300]))
-        counts = np.where(rng.random(count) < rng.random(), 1, rng.integers(1, 90, count))
+        counts = np.where(rng.random(count) < rng.random(), decode, rng.integers(1, 90, count))
         starts = (2 ** rng.uniform(0, 16, count)).astype(int)
         narrow, wide = planner.plan(
             Entries(np.arange(count), starts, counts, counts.cumsum() - counts)
         )
         assert len(narrow) <= planner.most_narrow(counts.sum(), count)
         assert len(wide) <= planner.most_wide(counts.sum(), count)
+        assert counts.max() > decode or not len(wide)
         assert (narrow[2 * planner.fill :, 4] == 1).all()
         items = np.concatenate([narrow, wide])
         covered = [t for _, first, n, part, _ in items if not part for t in range(first, first + n)]
