@@ -1,6 +1,7 @@
 """`AsyncLLM`: streams many requests at once on an event loop."""
 
 import asyncio
+import math
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from typing import Any, Self
@@ -22,6 +23,7 @@ from hotloop.client.outputs import RequestOutput
 from hotloop.client.prompts import PromptType
 from hotloop.client.request import Request
 from hotloop.client.telemetry.metrics import PREFIX, Metric
+from hotloop.protocol import extend
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.messages import (
@@ -165,7 +167,12 @@ class AsyncLLM(Frontend, Awaiting):
         return calls.merge(operation, await self._call_each(operation))
 
     async def _results(self, operation: Operation) -> list[Any]:
-        return list((await self._call_each(operation)).values())
+        seconds = extend.timeout_of(operation)
+        try:
+            async with asyncio.timeout(None if seconds == math.inf else seconds) as limit:
+                return list((await self._call_each(operation)).values())
+        except TimeoutError as error:
+            raise (extend.timed_out(operation) if limit.expired() else error) from None
 
     async def _call_each(self, operation: Operation, waits: bool = True) -> dict[int, CallResult]:
         """The result from each replica. Unless it `waits`, it leaves out those that are down."""
