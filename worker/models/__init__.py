@@ -6,12 +6,13 @@ from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.models.base import CausalLM
 from hotloop.worker.models.gpt2 import GPT2
 from hotloop.worker.models.granite import Granite
-from hotloop.worker.models.llama import Llama, Mistral, Qwen2, Qwen3
+from hotloop.worker.models.llama import Llama, MiMo, Mistral, Qwen2, Qwen3
 
 FAMILIES: dict[str, type[CausalLM]] = {
     "gpt2": GPT2,
     "granite": Granite,
     "llama": Llama,
+    "mimo": MiMo,
     "mistral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,

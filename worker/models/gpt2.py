@@ -69,6 +69,8 @@ class GPT2(CausalLM):
         settings = parse(hf_config, Settings)
         self.add_embedding("wte")
         self.positions = Embedding("wpe", settings.n_positions, settings.n_embd)
+        self.outruns_positions = context > settings.n_positions
+        """As a drafter may, for a target with a longer context."""
         self.layers = nn.ModuleList(Layer(index, settings) for index in layers)
         self.norm = Normalization("ln_f", settings.n_embd, settings.layer_norm_epsilon, True)
 
@@ -87,4 +89,7 @@ class GPT2(CausalLM):
         ).checked()
 
     def embed(self, batch: Batch) -> Tensor:
-        return self.embedding(batch.ids) + self.positions(batch.positions)
+        positions = batch.positions
+        if self.outruns_positions:
+            positions = positions.clamp(max=self.shape.max_positions - 1)
+        return self.embedding(batch.ids) + self.positions(positions)

@@ -1,7 +1,7 @@
-"""Llama, and the families that differ from it only in details: Mistral, Qwen2 and Qwen3."""
+"""Llama, and the families that differ from it only in details: Mistral, Qwen2, Qwen3, MiMo."""
 
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 from torch import Tensor, nn
@@ -36,22 +36,29 @@ class Settings(msgspec.Struct):
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
 
+class Blueprint(NamedTuple):
+    """What the layers of one model have in common."""
+
+    settings: Settings
+    shape: Shape
+    rotary: Rotary
+    qkv_bias: bool
+    qk_norm: bool
+
+
 class Layer(DecoderLayer):
-    def __init__(self, index: int, model: "Llama", settings: Settings) -> None:
+    def __init__(self, index: int, at: str, model: Blueprint, inputs: int | None = None) -> None:
+        """at: its name in the checkpoint. inputs: attention's, if wider than the stream."""
         super().__init__()
-        at, eps = f"layers.{index}", settings.rms_norm_eps
-        hidden, size, inner = (
-            settings.hidden_size,
-            model.shape.head_size,
-            settings.intermediate_size,
-        )
+        settings, size = model.settings, model.shape.head_size
+        hidden, inner, eps = settings.hidden_size, settings.intermediate_size, settings.rms_norm_eps
         q, kv = model.shape.heads * size, model.shape.kv_heads * size
         qkv = {f"{at}.self_attn.{x}_proj": n for x, n in (("q", q), ("k", kv), ("v", kv))}
         gate_up = {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner}
 
         self.index, self.scale, self.rotary = index, size**-0.5, model.rotary
         self.attention_norm = Normalization(f"{at}.input_layernorm", hidden, eps)
-        self.qkv = Linear(hidden, qkv, settings.attention_bias or model.qkv_bias)
+        self.qkv = Linear(inputs or hidden, qkv, settings.attention_bias or model.qkv_bias)
         self.head_norms = nn.ModuleList(
             Normalization(f"{at}.self_attn.{x}_norm", size, eps) for x in "qk" if model.qk_norm
         )
@@ -90,12 +97,21 @@ class Llama(CausalLM):
 
     def __init__(self, hf_config: dict[str, Any], layers: range, context: int) -> None:
         super().__init__(hf_config, layers, context)
-        settings = parse(self.defaults | hf_config | self.fixed, Settings)
-        rope = read_rope(hf_config, settings.max_position_embeddings)
+        plan = self.blueprint(hf_config, context)
         self.add_embedding("embed_tokens")
-        self.rotary = Rotary(rope, self.shape.head_size, context)
-        self.layers = nn.ModuleList(Layer(index, self, settings) for index in layers)
-        self.norm = Normalization("norm", settings.hidden_size, settings.rms_norm_eps)
+        self.rotary = plan.rotary
+        self.layers = nn.ModuleList(Layer(index, f"layers.{index}", plan) for index in layers)
+        self.norm = Normalization("norm", self.shape.hidden_size, plan.settings.rms_norm_eps)
+
+    @classmethod
+    def blueprint(cls, hf_config: dict[str, Any], context: int) -> Blueprint:
+        settings = parse(cls.defaults | hf_config | cls.fixed, Settings)
+        shape, rope = (
+            cls.describe(hf_config),
+            read_rope(hf_config, settings.max_position_embeddings),
+        )
+        rotary = Rotary(rope, shape.head_size, context)
+        return Blueprint(settings, shape, rotary, cls.qkv_bias, cls.qk_norm)
 
     @classmethod
     def describe(cls, hf_config: dict[str, Any]) -> Shape:
@@ -156,3 +172,10 @@ class Qwen3(Qwen2):
     fixed: ClassVar = {"mlp_bias": False}
     qkv_bias = False
     qk_norm = True
+
+
+class MiMo(Qwen2):
+    """Its checkpoint also holds a layer that drafts tokens."""
+
+    architectures = ("MiMoForCausalLM", "MiMoModel")
+    spare_prefixes = ("mtp_layers.",)

@@ -1,9 +1,43 @@
 """What a network that drafts has to offer."""
 
+from typing import Any, NamedTuple
+
 from torch import Tensor, nn
 
+from hotloop.protocol.errors import ConfigError
+from hotloop.worker import weights
 from hotloop.worker.batch import Batch
-from hotloop.worker.models.base import Shape
+from hotloop.worker.models.base import CausalLM, Shape
+from hotloop.worker.models.layers import Loadable, Slot
+from hotloop.worker.tensor_files import Stored
+
+Tensors = dict[str, Stored]
+
+
+class Source(NamedTuple):
+    """What a drafter is built from, on the meta device."""
+
+    hf_config: dict[str, Any]
+    tensors: Tensors
+    """They decide what config.json leaves open. Empty if the weights are to be drawn."""
+    target: CausalLM
+    """Keep its methods, never its modules: those would be given new memory with the drafter's."""
+    drafts: int
+    context: int
+
+    def check_hidden_size(self, size: int) -> None:
+        if size != self.target.shape.hidden_size:
+            raise ConfigError(
+                f"it reads hidden states of size {size}, but the target's hidden size is "
+                f"{self.target.shape.hidden_size}; it was trained for another model"
+            )
+
+    def check_heads(self, heads: int) -> None:
+        if self.drafts > heads:
+            raise ConfigError(
+                f"num_speculative_tokens={self.drafts} is more than its {heads} heads, "
+                "each of which drafts one token"
+            )
 
 
 class DraftModel(nn.Module):
@@ -23,6 +57,18 @@ class DraftModel(nn.Module):
     """The target's layers whose inputs are its auxiliary hidden states."""
     by_depth = False
     """Whether each depth has weights of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList()
+        """Its decoder layers, if it has any, which may be quantized as the target's are."""
+
+    def slots(self) -> list[Slot]:
+        return [s for part in self.modules() if isinstance(part, Loadable) for s in part.slots()]
+
+    def load(self, tensors: Tensors) -> None:
+        """Read every weight. A method first takes out the tensors that are not weights of its."""
+        weights.load_slots(self.slots(), tensors)
 
     def read(self, batch: Batch, hidden: Tensor | None, auxiliary: Tensor | None) -> Tensor:
         """The state for the first draft after each token: [tokens, state_size].
