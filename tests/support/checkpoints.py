@@ -72,20 +72,31 @@ FAMILIES = {
 
 def tiny_model(family="llama", **overrides):
     """A transformers model in which every weight, norms and biases too, affects the logits."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(tiny_config(family, **overrides))
+    return randomize(model, model.config.hidden_size)
+
+
+def tiny_config(family="llama", **overrides):
+    from transformers import AutoConfig
 
     model_type, settings = FAMILIES[family]
     settings = settings | {"bos_token_id": 1, "eos_token_id": EOS} | overrides
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).eval()
-    generator = torch.Generator().manual_seed(0)
+    return AutoConfig.for_model(model_type, **settings)
+
+
+def randomize(model, width, seed=0):
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim == 2:
-                weight.normal_(0, 1.5 / model.config.hidden_size**0.5, generator=generator)
+                weight.normal_(0, 1.5 / width**0.5, generator=generator)
             else:
                 weight.normal_(0 if name.endswith("bias") else 1, 0.2, generator=generator)
-    return model
+    return model.eval()
 
 
 def save_tiny(folder, family="llama", **overrides):
