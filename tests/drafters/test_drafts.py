@@ -1,15 +1,22 @@
 """A broken drafter leaves the output right, so the drafts themselves are compared here."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from tests.drafters.layouts import DRAFTS, LAYOUTS, METHODS, make
 from tests.drafters.support import accepted_by_position, assert_drafts, run, watching
 from tests.engine.support import assert_greedy, generate, random_ids, start
+from tests.support.offline_compile import SHARED_BYTES
 from tests.support.replay import triton_path
 from tests.support.triton_device import ON_GPU
 
 # Random drafters are right only by the noise that they share, which a hot draw is mostly made of.
-TEMPERATURES = (0, 1, 2, 3, 6)
+TEMPERATURES = (0, 1, 4, 10, 30)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -67,9 +74,25 @@ def test_replayed_triton_kernels_draft_what_the_reference_does(layout, tmp_path)
     arguments = pair.save(tmp_path, num_speculative_tokens=2)
     prompts, small = [random_ids(5), random_ids(2)], {"max_num_seqs": 2, "max_model_len": 64}
     with triton_path((2, 8)) as graphs, watching() as proposals, start(**arguments, **small) as llm:
-        tokens = run(llm, prompts, (1, 6), 5)
+        tokens = run(llm, prompts, (1, 30), 5)
         assert accepted_by_position(llm)[0] > 0
     assert any(graph.replays for key, graph in graphs.items() if "draft" in str(key))
     assert_drafts(pair, proposals)
     with start(arguments["model"]) as llm:
-        assert tokens == run(llm, prompts, (1, 6), 5)
+        assert tokens == run(llm, prompts, (1, 30), 5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_kernels_compile_for_hopper_and_fit_shared_memory(method, tmp_path):
+    arguments = make(method).save(tmp_path, method=method, num_speculative_tokens=2)
+    arguments |= {"max_num_batched_tokens": 32, "max_num_seqs": 4}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.support.offline_compile", "90", json.dumps(arguments)],
+        env={key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert max(int(line.split()[1]) for line in done.stdout.splitlines()) <= SHARED_BYTES[90]

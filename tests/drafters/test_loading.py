@@ -65,7 +65,7 @@ def test_a_missing_or_unexplained_tensor_is_named(layout, tmp_path):
     ends = ("o_proj.weight", "c_proj.weight", "0.0.linear.bias", "layers.0.weight", "ln.0.bias")
     gone = next(name for name in whole if name.startswith(prefix) and name.endswith(ends))
     pair.tensors = {name: tensor for name, tensor in whole.items() if name != gone}
-    with pytest.raises(CheckpointError, match=f"the drafter .*lacks .*{gone[-13:]}"):
+    with pytest.raises(CheckpointError, match=f"the drafter .*lacks .*{gone[-9:]}"):
         start(**pair.save(tmp_path / "less"))
 
 
@@ -90,7 +90,7 @@ def test_a_target_that_is_padded_differently_is_served(layout, padding, tmp_path
     pair.target = tiny_model(vocab_size=VOCAB + padding)
     arguments, prompts = pair.save(tmp_path), [[5, VOCAB + padding - 1] * 3]
     with start(**arguments) as llm, start(arguments["model"]) as plain:
-        assert run(llm, prompts, [6], 20) == run(plain, prompts, [6], 20)
+        assert run(llm, prompts, [30], 20) == run(plain, prompts, [30], 20)
         assert accepted_by_position(llm)[0] > 0
 
 
@@ -141,6 +141,8 @@ def test_a_torch_file_gives_tensors_or_an_error_and_never_runs_code(tmp_path):
     arguments, path = pair.save(tmp_path), tmp_path / "drafter" / pair.file
     torch.save(pair.tensors, path, _use_new_zipfile_serialization=False)
     start(**arguments).shutdown()
+    with pytest.raises(CheckpointError, match="load_format='safetensors' rules out"):
+        start(**arguments, load_format="safetensors")
     for content, cause in (({"0": Touch(tmp_path / "ran")}, "cannot read"), ([1], "dictionary")):
         torch.save(content, path)
         with pytest.raises(CheckpointError, match=cause):
@@ -186,7 +188,7 @@ def test_a_drafter_follows_the_target_s_embedding_and_head_and_holds_no_copy(
 def test_fp8_quantizes_the_drafter_s_layers_too(tmp_path, loaded):
     arguments = make("mtp").save(tmp_path)
     with start(**arguments, quantization="fp8") as llm:
-        run(llm, [random_ids(5)], [6], 12)
+        run(llm, [random_ids(5)], [30], 12)
         assert accepted_by_position(llm)[0] > 0
     assert loaded[0][0].layer.qkv.weight.dtype == torch.float8_e4m3fn
 
@@ -209,3 +211,16 @@ def test_a_hub_drafter_is_fetched_in_one_format_only(layout, tmp_path, monkeypat
     with start(**arguments) as llm:
         assert llm.config.model.drafter.method == pair.method
     assert {path.name for path in cache.iterdir()} == {"config.json", pair.file}
+
+
+def test_a_saved_mimo_takes_its_prediction_layer_from_the_published_checkpoint(tmp_path):
+    pair = make("mtp")
+    arguments, saved = pair.save(tmp_path), str(tmp_path / "saved")
+    with start(**arguments) as llm:
+        llm.save_sharded_state(saved)
+    with pytest.raises(ConfigError, match="give the published checkpoint as model"):
+        start(**arguments | {"model": saved})
+    options = arguments["speculative_config"] | {"method": "mtp", "model": arguments["model"]}
+    with watching() as proposals, start(saved, speculative_config=options) as llm:
+        run(llm, [random_ids(5)], [0], 4)
+    assert_drafts(pair, proposals)

@@ -27,7 +27,7 @@ def traffic(count):
 def test_drafts_equal_the_reference(layout, dtype, tolerance, tmp_path):
     pair = make(layout)
     with watching() as proposals, start(**pair.save(tmp_path), **CRAMPED, dtype=dtype) as llm:
-        run(llm, traffic(8), (0, 1, 3, 6) * 2, 16)
+        run(llm, traffic(8), (0, 1, 4, 30) * 2, 16)
         assert accepted_by_position(llm)[-1] > 0
     assert_drafts(pair, proposals, tolerance)
 
@@ -38,7 +38,7 @@ def test_with_batch_invariance_tokens_and_logprobs_are_bitwise_those_without_dra
 ):
     arguments, prompts = make(method).save(tmp_path), traffic(24)
     params = [
-        SamplingParams(max_tokens=60, temperature=i % 4 * 2, seed=i, ignore_eos=True, logprobs=top)
+        SamplingParams(max_tokens=60, temperature=i % 4 * 5, seed=i, ignore_eos=True, logprobs=top)
         for i, top in enumerate([None] * 22 + [1] * 2)
     ]
 

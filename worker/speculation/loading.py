@@ -12,6 +12,7 @@ import torch
 from hotloop.protocol.args import DraftMethod, EngineArgs, SpeculativeConfig
 from hotloop.protocol.config import DrafterInfo, EngineConfig, ModelInfo
 from hotloop.protocol.errors import CheckpointError, ConfigError
+from hotloop.protocol.extend import manifest_path
 from hotloop.worker import arena, checkpoint, fp8, loading, models, weights
 from hotloop.worker.device import model_dtype
 from hotloop.worker.models.base import CausalLM
@@ -47,9 +48,10 @@ def describe_drafter(
     if method == "ngram":
         return DrafterInfo(method)
     name, dummy = options.model or target.name, args.load_format == "dummy"
-    if not options.model and args.load_format in ("sharded_state", "tensorizer"):
+    saved = manifest_path(target.folder, args.model_loader_extra_config or {})
+    if not options.model and not dummy and saved.exists():
         raise ConfigError(
-            f"speculative_config: a model saved as {args.load_format} has no prediction layer; "
+            "speculative_config: a model that an engine saved has no prediction layer; "
             "give the published checkpoint as model"
         )
     with _naming(name):
@@ -60,7 +62,7 @@ def describe_drafter(
             hf_config = checkpoint.read_json(folder / "config.json")
             if remote and not dummy:
                 folder = files.fetch(own, folder, report)
-        tensors = {} if dummy else files.read_tensors(folder)
+        tensors = {} if dummy else files.read_tensors(folder, args.load_format)
         found = _recognize(hf_config, tensors)
         if method and found and method != found:
             raise ConfigError(f"it is a checkpoint for method={found!r}, not {method!r}")
@@ -78,7 +80,7 @@ def load_drafter(
     assert info and options
     dummy, drafts = config.load_format == "dummy", options.num_speculative_tokens
     with _naming(options.model or config.model.name):
-        tensors = {} if dummy else files.read_tensors(Path(info.folder))
+        tensors = {} if dummy else files.read_tensors(Path(info.folder), config.load_format)
         if info.method in ("eagle", "eagle3") and _copies(tensors.get(EMBEDDING), target):
             del tensors[EMBEDDING]
         source = Source(info.hf_config, tensors, target, drafts, config.max_model_len)

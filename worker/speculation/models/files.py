@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.args import EngineArgs, LoadFormat
 from hotloop.protocol.errors import CheckpointError
 from hotloop.worker import checkpoint
 from hotloop.worker.speculation.models.base import Tensors
@@ -56,11 +56,13 @@ def fetch(args: EngineArgs, folder: Path, report: Callable[[str], None]) -> Path
     return folder
 
 
-def read_tensors(folder: Path) -> Tensors:
+def read_tensors(folder: Path, load_format: LoadFormat) -> Tensors:
     """Every tensor, by its name without the prefix that a wrapping module gave it."""
     if checkpoint.read_index(folder) or any(folder.glob("*.safetensors")):
         found = list(list_tensors(folder, "").values())
     elif paths := [folder / file for file in _TORCH_FILES if (folder / file).exists()]:
+        if load_format == "safetensors":
+            raise CheckpointError(f"load_format='safetensors' rules out {paths[0]}; use 'auto'")
         found = _read_torch_file(paths[0])
     else:
         raise CheckpointError(f"{folder} has no safetensors file, nor {' or '.join(_TORCH_FILES)}")
