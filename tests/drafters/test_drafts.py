@@ -16,7 +16,7 @@ from tests.support.replay import triton_path
 from tests.support.triton_device import ON_GPU
 
 # Random drafters are right only by the noise that they share, which a hot draw is mostly made of.
-TEMPERATURES = (0, 1, 4, 10, 30)
+TEMPERATURES = (50, 0, 10, 1, 4)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
