@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from hotloop import SamplingParams
 from tests.drafters.layouts import DRAFTS, LAYOUTS, METHODS, make
 from tests.drafters.support import accepted_by_position, assert_drafts, run, watching
 from tests.engine.support import assert_greedy, generate, random_ids, start
@@ -49,6 +50,21 @@ def test_drafts_stay_right_as_their_number_adapts_and_the_context_ends(method, t
     assert_drafts(pair, proposals)
     with start(arguments["model"], max_model_len=24) as llm:
         assert tokens == run(llm, prompts, (0, 8, 8), 100)
+
+
+def test_a_model_that_drafts_for_itself_is_always_right_whatever_edits_its_logits(tiny_llama):
+    edits = [
+        {"temperature": 0, "repetition_penalty": 1.5, "frequency_penalty": 0.7, "logprobs": 2},
+        {"top_k": 9, "top_p": 0.8, "presence_penalty": 1.0, "logit_bias": {7: 3.0}},
+        {"allowed_token_ids": [2, 5, 6], "min_tokens": 17, "min_p": 0.2, "prompt_logprobs": 1},
+    ]
+    params = [SamplingParams(max_tokens=17, seed=1, **each) for each in edits]
+    options = {"model": tiny_llama, "num_speculative_tokens": DRAFTS, "adaptive": False}
+    with start(tiny_llama, speculative_config=options) as llm:
+        results = llm.generate([random_ids(9)] * 3, params, use_tqdm=False)
+        assert [len(result.outputs[0].token_ids) for result in results] == [17] * 3
+        assert accepted_by_position(llm) == [3 * 4] * DRAFTS
+        assert llm.config.memory.draft_share == 1
 
 
 def test_mimo_runs_as_the_qwen2_that_it_is_without_its_prediction_layer(tmp_path):

@@ -13,6 +13,9 @@ from tests.drafters.support import accepted_by_position, assert_drafts, run, wat
 from tests.engine.support import random_ids, start
 from tests.support.checkpoints import VOCAB, tiny_model
 
+LAYER = 3 * SIZE + 3 * 96
+"""A tiny layer's weights for each channel of the stream: attention's, and the MLP's."""
+
 
 @pytest.fixture
 def loaded(monkeypatch):
@@ -183,6 +186,19 @@ def test_a_drafter_follows_the_target_s_embedding_and_head_and_holds_no_copy(
     assert_drafts(pair, proposals)
     assert not any(weight.shape == (VOCAB, SIZE) for weight in drafter.parameters())
     assert size == sum(tensor.nbytes for tensor in (*drafter.parameters(), *drafter.buffers()))
+
+
+@pytest.mark.parametrize(
+    ("layout", "weights"),
+    [
+        ("eagle", SIZE * (2 * SIZE + LAYER + VOCAB)),
+        ("medusa", SIZE * (SIZE + VOCAB)),
+        ("mlp_speculator-tied", 48 * (SIZE + VOCAB)),
+    ],
+)
+def test_a_draft_is_priced_by_the_weights_that_it_reads(layout, weights, tmp_path):
+    with start(**make(layout).save(tmp_path)) as llm:
+        assert llm.config.memory.draft_share == weights / (SIZE * (2 * LAYER + VOCAB))
 
 
 def test_fp8_quantizes_the_drafter_s_layers_too(tmp_path, loaded):

@@ -79,7 +79,7 @@ class NetworkDrafter(Drafter):
             each.lay_out(*np.array([[0], [0], [1]], np.int32))
             each.tables.flush()
             each.build(self._state, self._lag)
-        longest = [] if self._lag else [len(self._first.tokens.ids)]
+        longest = [] if self._lag else [sizes[-1] + self._config.max_num_seqs]
         for tokens in [*sizes, *longest] if self._model.attention else ():
             self._read(self._first.least_size(tokens))
         for tokens in {min(tokens, len(self._rows)) for tokens in sizes}:
@@ -154,5 +154,5 @@ class NetworkDrafter(Drafter):
             states.copy_(model.read(self._rounds.batch(size, self._cache), *given))
         for start in range(0, size.tokens, SLICE):
             part = slice(start, min(start + SLICE, size.tokens))
-            logits = model.logits(depth, states[part].clone())
+            logits = model.logits(depth, states[part])
             step.sampler.guess(logits, self._rows[part], self._state, self._drawn[part])

@@ -17,6 +17,7 @@ from hotloop.worker.passes import BatchSize
 from hotloop.worker.runner import Runner
 from hotloop.worker.speculation.drafter import Drafter, Verified
 from hotloop.worker.speculation.loading import load_drafter
+from hotloop.worker.speculation.models.base import product_bytes
 from hotloop.worker.speculation.network import NetworkDrafter
 from hotloop.worker.speculation.ngram import NgramDrafter
 
@@ -64,7 +65,7 @@ class SpeculativeRunner(Runner):
         return scores
 
     def _load_network(self) -> Drafter:
-        network, size = load_drafter(self.config, self.model, self.arenas)
+        network, self.drafter_bytes = load_drafter(self.config, self.model, self.arenas)
         if network.reads_target:
             self._taps, like = network.taps, self.sampler.hidden
             tokens, width = self.config.max_num_batched_tokens, like.shape[1]
@@ -72,10 +73,8 @@ class SpeculativeRunner(Runner):
             self._step = self._step._replace(
                 hidden=like.new_zeros(tokens, width), auxiliary=auxiliary
             )
-        read = size / (self.config.most_drafts if network.by_depth else 1)
-        if network.reads_target and not network.by_depth:  # it has a head, or shares the target's
-            read = max(read, self.model.head.weight.nbytes)
-        self.draft_share = read / sum(weight.nbytes for weight in self.model.parameters())
+        read = network.draft_bytes() + network.borrows_head * product_bytes(self.model.head)
+        self.draft_share = read / product_bytes(self.model)
         return NetworkDrafter(self.config, network, self._step, self.arenas)
 
     def _propose(self, plan: StepPlan) -> list[Tensor]:

@@ -8,10 +8,15 @@ from hotloop.protocol.errors import ConfigError
 from hotloop.worker import weights
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import CausalLM, Shape
-from hotloop.worker.models.layers import Loadable, Slot
+from hotloop.worker.models.layers import Linear, Loadable, Slot
 from hotloop.worker.tensor_files import Stored
 
 Tensors = dict[str, Stored]
+
+
+def product_bytes(*parts: nn.Module) -> int:
+    """The weights that one token's pass through these reads. Embeddings are only looked up."""
+    return sum(m.weight.nbytes for part in parts for m in part.modules() if isinstance(m, Linear))
 
 
 class Source(NamedTuple):
@@ -43,8 +48,8 @@ class Source(NamedTuple):
 class DraftModel(nn.Module):
     """It turns a state into logits, and that state and the token drawn into the next state.
 
-    Its methods are captured in CUDA graphs, so they never read a tensor on the host. They may
-    change the states that they are given, but not `hidden` or `auxiliary`.
+    Its methods are captured in CUDA graphs, so they never read a tensor on the host. Only
+    `extend` may change what it is given.
     """
 
     state_size: int
@@ -57,6 +62,8 @@ class DraftModel(nn.Module):
     """The target's layers whose inputs are its auxiliary hidden states."""
     by_depth = False
     """Whether each depth has weights of its own."""
+    borrows_head = False
+    """Whether its logits come from the target's head."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,6 +72,10 @@ class DraftModel(nn.Module):
 
     def slots(self) -> list[Slot]:
         return [s for part in self.modules() if isinstance(part, Loadable) for s in part.slots()]
+
+    def draft_bytes(self) -> int:
+        """Of its own weights, those that one draft reads."""
+        return product_bytes(self)
 
     def load(self, tensors: Tensors) -> None:
         """Read every weight. A method first takes out the tensors that are not weights of its."""

@@ -68,6 +68,8 @@ class Unnormalized(Layer):
 
 
 class Eagle(Embedder):
+    borrows_head = True
+
     def __init__(self, source: Source) -> None:
         if "transformer_layer_config" in source.hf_config:
             raise CheckpointError("of the speculators format, only eagle3 is supported")

@@ -12,7 +12,7 @@ from hotloop.kernels.operands import Stream
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import Positive, Size, parse
 from hotloop.worker.models.layers import Linear
-from hotloop.worker.speculation.models.base import DraftModel, Source, Tensors
+from hotloop.worker.speculation.models.base import DraftModel, Source, Tensors, product_bytes
 from hotloop.worker.speculation.models.files import held
 from hotloop.worker.speculation.models.vocabulary import Vocabulary
 
@@ -81,6 +81,9 @@ class Medusa(DraftModel):
             output = "lm_head"
         count = 1 if self.shares_output else source.drafts
         self.outputs = nn.ModuleList(Linear(size, {output.format(i): rows}) for i in range(count))
+
+    def draft_bytes(self) -> int:
+        return product_bytes(self.blocks[0], self.outputs[0])
 
     def load(self, tensors: Tensors) -> None:
         def needed(name: str) -> bool:

@@ -15,7 +15,7 @@ from hotloop.kernels.operands import Stream
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import Size, parse
 from hotloop.worker.models.layers import Embedding, Linear, Normalization, Slot, placeholder
-from hotloop.worker.speculation.models.base import DraftModel, Source, Tensors
+from hotloop.worker.speculation.models.base import DraftModel, Source, Tensors, product_bytes
 from hotloop.worker.speculation.models.vocabulary import Vocabulary
 
 _EPS = 1e-6
@@ -71,6 +71,9 @@ class MLPSpeculator(DraftModel):
         )
         self.ln = nn.ModuleList(Activation(f"ln.{i}", size) for i in stages)
         self.head = nn.ModuleList(Linear(size, {f"head.{i}": vocab}) for i in stages)
+
+    def draft_bytes(self) -> int:
+        return product_bytes(self.proj[0], self.head[0])
 
     def load(self, tensors: Tensors) -> None:
         def spare(name: str) -> bool:

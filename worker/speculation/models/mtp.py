@@ -25,6 +25,8 @@ class Settings(msgspec.Struct):
 class MultiTokenPredictor(DraftModel):
     """The first prediction layer drafts every depth, from its own last state."""
 
+    borrows_head = True
+
     def __init__(self, source: Source) -> None:
         super().__init__()
         if models.family_of(source.hf_config) is not MiMo:
