@@ -1,8 +1,9 @@
 """What a request gives back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.messages import FinishReason
 
 
@@ -34,6 +35,8 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     """The stop string or stop token id that ended it; None for an end-of-sequence token."""
+    weights_versions: list[int] = field(default_factory=list)
+    """For each of `token_ids`, the version of the weights that made it."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -63,7 +66,9 @@ class RequestOutput:
     metrics: RequestMetrics | None = None
     num_cached_tokens: int = 0
     weights_version: int = 0
+    """Of the weights that made the latest token."""
     error: Exception | None = None
+    lora_request: LoRARequest | None = None
 
     @classmethod
     def refused(cls, request_id: str, prompt: str | None, error: Exception) -> "RequestOutput":

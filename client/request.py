@@ -9,7 +9,7 @@ from hotloop.client.prompts import Prompt
 from hotloop.client.sample import Sample
 from hotloop.client.text.detokenizer import Detokenizer
 from hotloop.client.text.logprobs import describe
-from hotloop.protocol.messages import FinishReason, Started, TokenLogprobs
+from hotloop.protocol.messages import Delta, FinishReason, Started, TokenLogprobs
 from hotloop.protocol.params import RequestOutputKind
 
 
@@ -32,6 +32,7 @@ class Request:
         self.finished = False
         self.error: Exception | None = None
         self.weights_version = 0
+        self.lora_request = samples[0].submitted.adapter
         self.notify: Callable[[Request], object] = lambda request: None
         """Called when an output is due. Set on submission."""
         self._options = options
@@ -50,6 +51,11 @@ class Request:
             self._num_cached_tokens = started.num_cached_tokens
             if sample.submitted.params.prompt_logprobs is not None:
                 self._new_prompt_logprobs = started.prompt_logprobs or []
+
+    def sample_changed_version(self, sample: Sample, delta: Delta) -> None:
+        if delta.token_ids or not any(each.token_ids for each in self.samples):
+            sample.change_version(delta.weights_version)
+            self.weights_version = delta.weights_version
 
     def sample_finished(self) -> None:
         self._num_running -= 1
@@ -93,6 +99,7 @@ class Request:
             self._num_cached_tokens,
             self.weights_version,
             self.error,
+            self.lora_request,
         )
 
     def _describe_prompt(self, positions: list[TokenLogprobs]) -> list[PositionLogprobs | None]:

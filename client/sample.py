@@ -39,8 +39,11 @@ class Sample:
         self.ids_only = options.stops is None and submitted.params.logprobs is None
         """Whether extending `token_ids` is all that `add` would do before the end."""
         self.crashes: Crashes | None = None
+        self.weights_version = 0
+        """Of the tokens beyond `_earlier_versions`."""
 
         self._options = options
+        self._earlier_versions: list[int] = []
         self._taken = 0
         self._end_taken = False
         self._detokenizer: Detokenizer | None = None
@@ -58,6 +61,11 @@ class Sample:
     def has_news(self) -> bool:
         ended_unseen = self.finish_reason is not None and not self._end_taken
         return len(self.token_ids) > self._taken or ended_unseen
+
+    def change_version(self, version: int) -> None:
+        """The tokens from here on are made by other weights."""
+        self._earlier_versions = self._versions(0)
+        self.weights_version = version
 
     def add(self, delta: Delta) -> None:
         self.token_ids += delta.token_ids
@@ -81,6 +89,7 @@ class Sample:
             None,
             self.finish_reason,
             self.stop_reason,
+            self._versions(start if only_new else 0),
         )
         if not only_new:
             output.text = self._text = self._text + text
@@ -93,6 +102,10 @@ class Sample:
         self._taken = len(self.token_ids)
         self._end_taken = self.finish_reason is not None
         return output
+
+    def _versions(self, start: int) -> list[int]:
+        earlier = self._earlier_versions[start:]
+        return earlier + [self.weights_version] * (len(self.token_ids) - start - len(earlier))
 
     def _scan(self, scanner: StopScanner) -> None:
         """Go a token at a time, so that the sample ends on the one that completes a stop string."""

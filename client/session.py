@@ -188,7 +188,8 @@ class Session:
             if (entry := find(delta.id)) is None:
                 continue  # aborted while this delta was on its way
             request, sample = entry
-            request.weights_version = delta.weights_version
+            if delta.weights_version != sample.weights_version:
+                request.sample_changed_version(sample, delta)
             count += len(delta.token_ids)
             if sample.ids_only and delta.started is None and delta.finished is None:
                 sample.token_ids += delta.token_ids

@@ -9,19 +9,22 @@ from hotloop.core.adapters import Adapters
 from hotloop.core.batch import Batch
 from hotloop.core.executor.base import Executor, Report, StepFuture
 from hotloop.core.grammar.grammars import Grammars
+from hotloop.core.live import Live
 from hotloop.core.request import Request
 from hotloop.core.scheduler import Scheduler
 from hotloop.core.settle import Outbox, settle
 from hotloop.core.stats import StatsLog
-from hotloop.protocol import live, lora, messages, validate
+from hotloop.protocol import extend, live, lora, messages, validate
 from hotloop.protocol.args import EngineArgs
-from hotloop.protocol.errors import ErrorInfo, InvalidRequestError
+from hotloop.protocol.errors import EngineUnavailableError, ErrorInfo, InvalidRequestError
 
 
 class EngineCore:
     """Knows nothing of sockets or threads, so it runs the same in any process."""
 
-    def __init__(self, args: EngineArgs, report: Report, executor: Executor | None = None) -> None:
+    def __init__(
+        self, args: EngineArgs, report: Report, executor: Executor | None = None, replica: int = 0
+    ) -> None:
         self.executor = executor or startup.local_executor(report)
         try:
             self.config = startup.start(args, self.executor, report)
@@ -31,6 +34,15 @@ class EngineCore:
         self.scheduler = Scheduler(self.config)
         self.grammars = Grammars(args, self.scheduler)
         self.adapters = Adapters(self.scheduler, self.executor, self.grammars.queue)
+        self.live = Live(
+            self.scheduler,
+            self.executor,
+            self.adapters,
+            self._settle_all,
+            self._end,
+            report,
+            replica,
+        )
         self._has_tokenizer = not args.skip_tokenizer_init
         self.depth = 2 if self.config.async_scheduling else 1
         self.in_flight: deque[tuple[Batch, StepFuture]] = deque()
@@ -41,7 +53,8 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.requests or self.in_flight or self.adapters.pending)
+        can_run = self.scheduler.requests and not self.live.holds
+        return bool(can_run or self.in_flight or self.adapters.pending)
 
     def step(self) -> None:
         """Launch the next batch before reading the last one's tokens."""
@@ -49,7 +62,7 @@ class EngineCore:
             self._collect(self.adapters)
         if self.grammars.compiling:
             self._collect(self.grammars)
-        if batch := self.scheduler.plan():
+        if batch := None if self.live.holds else self.scheduler.plan():
             self.executor.forward(batch.plan)
             while self.grammars.need_tokens(batch):
                 self._settle_oldest()
@@ -58,6 +71,8 @@ class EngineCore:
             self.scheduler.metrics.step(self.config.max_num_batched_tokens - batch.budget)
         if self.in_flight and (not batch or len(self.in_flight) == self.depth):
             self._settle_oldest()
+        if self.live.pending:
+            self.live.advance()
         if self._log:
             self._log.tick(self.has_work)
 
@@ -70,6 +85,8 @@ class EngineCore:
                 for request_id in ids:
                     if found := self.scheduler.requests.get((client, request_id)):
                         self._drop(found, reason)
+                if self.live.pending:
+                    self.live.advance()
             case messages.Call(call_id, operation):
                 reply = partial(self._reply, client, call_id)
                 try:
@@ -115,37 +132,49 @@ class EngineCore:
         batch, future = self.in_flight.popleft()
         settle(self.scheduler, batch, future.result(), self._deltas)
 
+    def _settle_all(self) -> None:
+        while self.in_flight:
+            self._settle_oldest()
+
     def _submit(self, client: bytes, request: messages.NewRequest) -> None:
         self.scheduler.totals.progress += 1
         try:
-            if live := self.scheduler.requests.get((client, request.id)):
-                self._drop(live, "abort")  # its client could not tell the two apart
+            if twin := self.scheduler.requests.get((client, request.id)):
+                self._drop(twin, "abort")  # its client could not tell the two apart
                 raise InvalidRequestError("id", f"{request.id} was sent while already in use")
             validate.check_request(request, self.config)
             self.adapters.check(request)
             if request.grammar and not self._has_tokenizer:
                 problem = "needs a tokenizer, but the engine has skip_tokenizer_init=True"
                 raise InvalidRequestError("structured_outputs", problem)
-        except InvalidRequestError as error:
+            if refusal := self.live.refusal(request):
+                raise refusal
+        except (InvalidRequestError, EngineUnavailableError) as error:
             self.scheduler.metrics.refused()
-            self._refuse(client, request.id, error)
+            self._tell_end(client, request.id, error)
         else:
             self.adapters.queue(self.scheduler.add(client, request))
 
     def _collect(self, holder: Adapters | Grammars) -> None:
         scheduler = self.scheduler
-        busy = self.in_flight or scheduler.running or scheduler.waiting
+        busy = self.in_flight or ((scheduler.running or scheduler.waiting) and not self.live.holds)
         for request, error in holder.collect(idle=not busy):
             scheduler.remove(request, "error")
-            self._refuse(request.client, request.id, error)
+            self._tell_end(request.client, request.id, error)
 
     def _drop(self, request: Request, reason: messages.FinishReason) -> None:
         self.scheduler.remove(request, reason)
         self.grammars.forget(request)
 
-    def _refuse(self, client: bytes, request_id: int, error: BaseException) -> None:
-        refusal = messages.Finished("error", error=ErrorInfo.of(error))
-        self._deltas[client].append(messages.Delta(request_id, [], finished=refusal))
+    def _end(self, request: Request, error: Exception | None) -> None:
+        self._drop(request, "error" if error else "abort")
+        self._tell_end(request.client, request.id, error)
+
+    def _tell_end(self, client: bytes, request_id: int, error: BaseException | None) -> None:
+        end = messages.Finished("error" if error else "abort", error=error and ErrorInfo.of(error))
+        version = self.scheduler.kv.weights_version
+        delta = messages.Delta(request_id, [], finished=end, weights_version=version)
+        self._deltas[client].append(delta)
 
     def _reply(self, client: bytes, call_id: int, result: messages.CallResult | Exception) -> None:
         if isinstance(result, Exception):
@@ -170,6 +199,8 @@ class EngineCore:
             case _ if isinstance(operation, lora.Operation):
                 self.adapters.call(operation, reply)
             case _ if isinstance(operation, live.Operation):
-                raise NotImplementedError
+                self.live.call(operation, reply)
+            case _ if isinstance(operation, extend.Operation):
+                reply(self.live.lend(operation))
             case _:
                 reply(self.executor.call(operation))

@@ -35,12 +35,16 @@ class Probation:
         self._steps_left = 0
         self._line: deque[tuple[bytes, NewRequest, int | None]] = deque()
 
+    @property
+    def can_admit(self) -> bool:
+        return self.is_active and not self._on_trial
+
     def handle(self, client: bytes, message: ClientMessage) -> None:
         match message:
             case Retry(request, ticket):
                 self._line.append((client, request, ticket))
                 self.is_active = True
-            case Submit(requests) if self.is_active:
+            case Submit(requests) if self.is_active and not self._core.live.refusal():
                 self._line.extend((client, request, None) for request in requests)
             case Abort(ids) if self.is_active:
                 self._core.handle(client, message)

@@ -4,6 +4,7 @@ import argparse
 import gc
 import os
 import sys
+import time
 import traceback
 from typing import NoReturn
 
@@ -12,6 +13,7 @@ import msgspec
 from hotloop.core.engine import EngineCore
 from hotloop.core.lifeline import Lifeline
 from hotloop.core.probation import Probation
+from hotloop.protocol import live
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.endpoint import Endpoint
 from hotloop.protocol.errors import ErrorInfo
@@ -25,18 +27,20 @@ from hotloop.protocol.messages import (
 )
 from hotloop.protocol.supervision import Loaded
 
+_SLOW_CALLS = WorkerOperation | live.Restore | live.ReloadWeights
+
 
 def busy_loop(core: EngineCore, endpoint: Endpoint[ClientMessage], lifeline: Lifeline) -> NoReturn:
     """Read what has arrived, step, and send. With nothing to do, block on the socket."""
     probation = Probation(core, lifeline.send)
     totals = lifeline.totals = core.scheduler.totals
     while True:
-        if not core.has_work and not probation.is_active:
+        if not core.has_work and not probation.can_admit:
             lifeline.activity = "idle"
-            endpoint.socket.poll()
+            endpoint.socket.poll(_milliseconds_to_wait(core))
             lifeline.activity = "stepping"
         for client, request, _ in endpoint.receive():
-            if isinstance(request, Call) and isinstance(request.operation, WorkerOperation):
+            if isinstance(request, Call) and isinstance(request.operation, _SLOW_CALLS):
                 with lifeline.blocked():
                     core.handle(client, request)
             else:
@@ -53,6 +57,11 @@ def busy_loop(core: EngineCore, endpoint: Endpoint[ClientMessage], lifeline: Lif
         totals.progress += 1
 
 
+def _milliseconds_to_wait(core: EngineCore) -> int | None:
+    weights = core.live.weights
+    return max(int((weights.deadline - time.monotonic()) * 1000), 1) if weights.updates else None
+
+
 def start_core(args: EngineArgs, replica: int, lifeline: Lifeline) -> EngineCore:
     # Start-up makes millions of lasting objects. Collecting among them would slow it down, and
     # later stall a step.
@@ -62,7 +71,7 @@ def start_core(args: EngineArgs, replica: int, lifeline: Lifeline) -> EngineCore
             from hotloop.core.executor.placement import device_of  # imports torch
 
             args.device = device_of(replica, args)
-        core = EngineCore(args, lambda text: lifeline.send(Progress(text)))
+        core = EngineCore(args, lambda text: lifeline.send(Progress(text)), replica=replica)
     gc.freeze()
     gc.enable()
     lifeline.send(Loaded(PROTOCOL_VERSION, core.config, str(sys.modules["torch"].__version__)))

@@ -43,7 +43,7 @@ class LiveState(Message):
     """The tensors that hold nothing usable. While there are any, requests are refused."""
     why_missing: str = ""
     next_source: Source | None = None
-    """Where a reload would read, if `UpdateConfig` or a reload has chosen."""
+    """Where a reload would read, if `UpdateConfig` has chosen since the last one."""
 
 
 class GetLiveState(Message):
@@ -205,6 +205,21 @@ class ListWeights(Message):
     """The result is a `Targets` with every tensor of the model."""
 
 
+class Outcome(Message):
+    """A worker's answer to `EndUpdate`."""
+
+    written: list[str]
+    unwritten: list[str]
+    touched: bool
+    """Whether any weight may have changed."""
+
+
+class CheckOptions(Message):
+    """Check a source's format and options. Its files need not exist yet."""
+
+    source: Source
+
+
 class OpenSource(Message):
     """Check a checkpoint without writing anything. The result is its stamp."""
 
@@ -225,6 +240,6 @@ Change = Restore | Sleep | WakeUp | Pause | Resume | UpdateConfig | ReloadWeight
 """After one of these, even if it failed, `GetLiveState` may give something new."""
 Operation = Change | GetLiveState | CheckWeights | JoinGroup | LeaveGroup
 WorkerOperation = (Sleep | WakeUp | CheckWeights | Update | JoinGroup | LeaveGroup) | (
-    ListWeights | OpenSource | ReadSource
+    ListWeights | CheckOptions | OpenSource | ReadSource
 )
-Result = LiveState | Targets
+Result = LiveState | Targets | Outcome

@@ -15,6 +15,7 @@ from hotloop.protocol.plan import Masks, StepPlan
 from hotloop.worker import checkpoint, device, memory, warmup
 from hotloop.worker.arena import Arenas
 from hotloop.worker.extension import Extension
+from hotloop.worker.live.calls import LiveCalls
 from hotloop.worker.loading import load_model
 from hotloop.worker.lora.overlay import LoRAOverlay
 from hotloop.worker.profiler import Profiler
@@ -31,8 +32,10 @@ class Worker:
     runner: Runner
     profiler: Profiler
     extension: Extension
+    live: LiveCalls
 
     def inspect(self, args: EngineArgs, report: Report) -> tuple[ModelInfo, DeviceInfo]:
+        self._args = args
         found = device.find_device(args.device)
         model = checkpoint.describe(args, report)
         if args.speculative_config:
@@ -52,12 +55,13 @@ class Worker:
             held_before = torch.cuda.memory_reserved(where)
         arenas = Arenas(where, config.enable_sleep_mode)
         model, weights = load_model(config, arenas)
+        self.live = LiveCalls(model, arenas, config, self._args)
         with memory.room_for_a_step(config, weights):
             self.runner = make_runner(config, model, arenas)
             if where.type == "cuda":
                 report("Compiling kernels")
                 runtime.load(warmup.compile_kernels(self.runner), where)
-            return memory.measure(self.runner, weights, held_before)
+            return memory.measure(self.runner, weights, held_before - arenas.bytes_outside_torch)
 
     def start(self, config: EngineConfig, report: Report) -> None:
         runner = self.runner
@@ -67,6 +71,7 @@ class Worker:
             with device.needing(memory.graph_bytes(runner), "capturing graphs", runner.device):
                 runner.capture_graphs()
         warmup.run(runner, warmup.made_up_step(config, [1]))
+        runner.arenas.prepare()
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
@@ -90,10 +95,14 @@ class Worker:
             return self.runner.overlay.call(operation)
         if isinstance(operation, extend.Operation):
             return self.extension.call(operation)
-        raise NotImplementedError
+        return self.live.call(operation)
 
     def shutdown(self) -> None:
-        vars(self).pop("runner", None)
+        if "runner" in vars(self):
+            self.runner.arenas.close()
+            self.live.leave_group()
+        for name in ("runner", "live"):
+            vars(self).pop(name, None)
         gc.collect()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()

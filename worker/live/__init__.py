@@ -1,0 +1,1 @@
+"""What a worker does for sleep and for new weights."""

@@ -1,0 +1,148 @@
+"""Writes a trainer's tensors into the model, however they arrive."""
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotloop.protocol import live
+from hotloop.protocol.errors import InvalidRequestError
+from hotloop.worker import weights
+from hotloop.worker.models.base import CausalLM
+from hotloop.worker.models.layers import Slot
+
+_FLOATS = ("float64", "float32", "float16", "bfloat16")
+
+
+def find_slots(model: CausalLM, specs: list[live.TensorSpec]) -> list[Slot | None]:
+    """Where each tensor goes. None stands for one that checkpoints hold and we do not use."""
+    slots = {slot.name: slot for slot in model.slots()}
+    if model.shape.tied:
+        slots[weights.TIED_HEAD] = slots[model.embedding.name]
+    found, seen = [], set()
+    for spec in specs:
+        name = spec.name.removeprefix(model.prefix)
+        if name in seen:
+            raise InvalidRequestError(spec.name, "is given twice")
+        seen.add(name)
+        if (slot := slots.get(name)) is not None:
+            _check(spec, slot)
+        elif not weights.is_ignorable(name) and not name.startswith(model.spare_prefixes):
+            last = next(name for name in reversed(slots) if name != weights.TIED_HEAD)
+            problem = f"is not a tensor of this model, whose names are like {model.prefix}{last}"
+            raise InvalidRequestError(spec.name, problem)
+        found.append(slot)
+    return found
+
+
+def load_named(model: CausalLM, named: Iterable[tuple[str, Tensor]]) -> list[str]:
+    """Check all of these tensors, then write them. Returns the names of the slots written."""
+    pairs = list(named)
+    specs = [live.TensorSpec(n, str(t.dtype).removeprefix("torch."), [*t.shape]) for n, t in pairs]
+    update = Update(model, specs, gpu=None)
+    update.take([live.Reference(index, tensor) for index, (_, tensor) in enumerate(pairs)])
+    return update.outcome().written
+
+
+def _check(spec: live.TensorSpec, slot: Slot) -> None:
+    if spec.shape != (shape := weights.stored_shape(slot)):
+        raise InvalidRequestError(spec.name, f"has shape {spec.shape}, but the model's is {shape}")
+    if spec.dtype not in _FLOATS:
+        raise InvalidRequestError(spec.name, f"is {spec.dtype}; send {', '.join(_FLOATS)}")
+
+
+def gpu_for(proof: str, device: torch.device) -> str | None:
+    """Our GPU's UUID, if the caller may send handles: they name memory and files to open."""
+    if device.type == "cuda" and re.fullmatch("hotloop-[0-9a-f]{32}", proof):
+        with contextlib.suppress(OSError):
+            if os.lstat(os.path.join(live.PROOF_FOLDER, proof)).st_uid == os.geteuid():
+                return str(torch.cuda.get_device_properties(device).uuid)
+    return None
+
+
+class Update:
+    """A tensor is written only once it is whole, so each is either old or new."""
+
+    def __init__(self, model: CausalLM, specs: list[live.TensorSpec], gpu: str | None) -> None:
+        self.specs, self._gpu = specs, gpu
+        self._slots = find_slots(model, specs)
+        self._device = model.embedding.weight.device
+        self._done: set[int] = set()
+        self._written: set[str] = set()
+        self._touched = False
+        self._partial = (-1, 0, np.empty(0, np.uint8))
+        """The index, the bytes so far and the buffer of the tensor that is arriving in parts."""
+
+    def outcome(self) -> live.Outcome:
+        names = dict.fromkeys(slot.name for slot in self._slots if slot is not None)
+        unwritten = [name for name in names if name not in self._written]
+        return live.Outcome(sorted(self._written), unwritten, self._touched)
+
+    def take(self, pieces: list[live.Piece]) -> None:
+        opened = []  # closing a handle waits for the device, and its neighbours would reopen it
+        try:
+            for piece in pieces:
+                if piece.index >= len(self.specs):
+                    raise InvalidRequestError("index", f"the update has no tensor {piece.index}")
+                if piece.index in self._done or self._slots[piece.index] is None:
+                    continue
+                if isinstance(piece, live.Reference):
+                    self.put(piece.index, piece.tensor)
+                elif isinstance(piece, live.Bytes):
+                    self._gather(piece)
+                elif piece.gpu == self._gpu:
+                    opened.append(self._open(piece))
+                    self.put(piece.index, opened[-1])
+        finally:
+            if self._device.type == "cuda":  # the trainer may change its tensors once we answer
+                torch.cuda.synchronize(self._device)
+
+    def put(self, index: int, tensor: object) -> None:
+        spec, slot = self.specs[index], self._slots[index]
+        if slot is None:
+            return
+        if not isinstance(tensor, Tensor) or list(tensor.shape) != spec.shape:
+            raise InvalidRequestError(spec.name, "is not the tensor that was announced")
+        if slot.name not in self._written:
+            self._touched = True
+            weights.write(slot, tensor.detach())
+            self._written.add(slot.name)
+        elif not torch.equal(slot.values, tensor.to(slot.values)):
+            self._written.remove(slot.name)
+            problem = "differs from the matrix that it is tied to in this model"
+            raise InvalidRequestError(spec.name, problem)
+        self._done.add(index)
+
+    def _gather(self, piece: live.Bytes) -> None:
+        spec, data = self.specs[piece.index], piece.data.reshape(-1).view(np.uint8)
+        dtype = getattr(torch, spec.dtype)
+        index, filled, buffer = self._partial
+        if index != piece.index:
+            filled, buffer = 0, np.empty(math.prod(spec.shape) * dtype.itemsize, np.uint8)
+        if (end := filled + len(data)) > len(buffer):
+            raise InvalidRequestError(spec.name, f"has {len(buffer)} bytes, but {end} were sent")
+        buffer[filled:end] = data
+        self._partial = (piece.index, end, buffer)
+        if end == len(buffer):
+            self.put(piece.index, torch.from_numpy(buffer).view(dtype).view(spec.shape))
+
+    def _open(self, handle: live.Handle) -> Tensor:
+        """What torch.multiprocessing would unpickle, but with our own number for the GPU."""
+        spec = self.specs[handle.index]
+        storage = torch.UntypedStorage._new_shared_cuda(
+            self._device.index,
+            handle.memory,
+            handle.storage_bytes,
+            handle.storage_offset,
+            handle.counter,
+            handle.counter_offset,
+            handle.event,
+            handle.event_is_needed,
+        )
+        tensor = torch.empty(0, dtype=getattr(torch, spec.dtype), device=self._device)
+        return tensor.set_(storage, handle.offset, spec.shape, handle.stride)
