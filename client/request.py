@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from hotloop.client.options import Options
 from hotloop.client.outputs import PositionLogprobs, RequestMetrics, RequestOutput
 from hotloop.client.prompts import Prompt
@@ -47,6 +49,9 @@ class Request:
         if self.metrics.first_token_time is None:
             self.metrics.first_token_time = time.time()
             self.metrics.time_in_queue = started.queue_seconds
+        if adapter := sample.submitted.adapter:  # after a crash, only the same content will do
+            digest = started.adapter_digest
+            sample.submitted.adapter = replace(adapter, digest=digest, load_inplace=False)
         if sample.index == 0:  # the others find the first one's prompt in the cache
             self._num_cached_tokens = started.num_cached_tokens
             if sample.submitted.params.prompt_logprobs is not None:

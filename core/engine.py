@@ -171,7 +171,8 @@ class EngineCore:
         self._tell_end(request.client, request.id, error)
 
     def _tell_end(self, client: bytes, request_id: int, error: BaseException | None) -> None:
-        end = messages.Finished("error" if error else "abort", error=error and ErrorInfo.of(error))
+        info = None if error is None else ErrorInfo.of(error)
+        end = messages.Finished("error" if info else "abort", error=info)
         version = self.scheduler.kv.weights_version
         delta = messages.Delta(request_id, [], finished=end, weights_version=version)
         self._deltas[client].append(delta)

@@ -13,7 +13,8 @@ import msgspec
 from hotloop.core.engine import EngineCore
 from hotloop.core.lifeline import Lifeline
 from hotloop.core.probation import Probation
-from hotloop.protocol import live
+from hotloop.core.starter import meet_starter
+from hotloop.protocol import extend, live
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.endpoint import Endpoint
 from hotloop.protocol.errors import ErrorInfo
@@ -23,6 +24,7 @@ from hotloop.protocol.messages import (
     ClientMessage,
     Failure,
     Progress,
+    Reply,
     WorkerOperation,
 )
 from hotloop.protocol.supervision import Loaded
@@ -30,7 +32,9 @@ from hotloop.protocol.supervision import Loaded
 _SLOW_CALLS = WorkerOperation | live.Restore | live.ReloadWeights
 
 
-def busy_loop(core: EngineCore, endpoint: Endpoint[ClientMessage], lifeline: Lifeline) -> NoReturn:
+def busy_loop(
+    core: EngineCore, endpoint: Endpoint[ClientMessage], lifeline: Lifeline, key: bytes
+) -> NoReturn:
     """Read what has arrived, step, and send. With nothing to do, block on the socket."""
     probation = Probation(core, lifeline.send)
     totals = lifeline.totals = core.scheduler.totals
@@ -40,7 +44,9 @@ def busy_loop(core: EngineCore, endpoint: Endpoint[ClientMessage], lifeline: Lif
             endpoint.socket.poll(_milliseconds_to_wait(core))
             lifeline.activity = "stepping"
         for client, request, _ in endpoint.receive():
-            if isinstance(request, Call) and isinstance(request.operation, _SLOW_CALLS):
+            if isinstance(request, Call) and (refused := extend.refusal(request.operation, key)):
+                endpoint.send(client, Reply(request.id, error=ErrorInfo.of(refused)))
+            elif isinstance(request, Call) and isinstance(request.operation, _SLOW_CALLS):
                 with lifeline.blocked():
                     core.handle(client, request)
             else:
@@ -87,6 +93,7 @@ def main() -> NoReturn:
     parser.add_argument("--args", required=True, help="EngineArgs as JSON")
     options = parser.parse_args()
 
+    key = meet_starter(options.lifeline)
     lifeline = Lifeline(options.lifeline, os.path.dirname(options.address.removeprefix("ipc://")))
     os.set_inheritable(options.listener, False)
     core = None
@@ -96,7 +103,7 @@ def main() -> NoReturn:
         )
         args = msgspec.json.decode(options.args, type=EngineArgs)
         core = start_core(args, options.replica, lifeline)
-        busy_loop(core, endpoint, lifeline)
+        busy_loop(core, endpoint, lifeline, key)
     except Exception as error:
         if core is not None:  # a restart will hide it from the caller
             traceback.print_exc()

@@ -15,7 +15,7 @@ class HostRegion(mmap.mmap):
     bytes_to_wake = 0
 
     def __new__(cls, size: int) -> Self:
-        region = super().__new__(cls, -1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)  # type: ignore[call-arg]
+        region = super().__new__(cls, -1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with contextlib.suppress(AttributeError, OSError):  # they speed up reading weights
             region.madvise(mmap.MADV_HUGEPAGE)
         return region

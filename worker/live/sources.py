@@ -23,6 +23,7 @@ _WEIGHT_FILES = (".safetensors", ".safetensors.index.json", ".tensors")
 
 def arguments_for(source: Source, args: EngineArgs) -> EngineArgs:
     """Raises for a format or options that start-up would refuse."""
+    checkpoint.check_loader_options(source.load_format, source.loader_options)
     options = source.loader_options or None
     return dataclasses.replace(
         args, load_format=source.load_format, model_loader_extra_config=options
@@ -51,7 +52,7 @@ def open_source(
         load_format=source.load_format,
         loader_options=source.loader_options,
     )
-    return weights.plan_weights(model, loading._source(model, config) or {}), stamp
+    return weights.plan_weights(model, loading.open_source(model, config) or {}), stamp
 
 
 def _compare(hf_config: dict[str, Any], config: EngineConfig, folder: str) -> None:
