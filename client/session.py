@@ -83,6 +83,16 @@ class Session:
         """Of each replica."""
         return [seat.status.generation for seat in self._dispatcher.seats]
 
+    @property
+    def status(self) -> Status:
+        """The supervisor's latest news."""
+        return self._dispatcher.status
+
+    def refresh(self, on_done: Callable[[Replies], object]) -> None:
+        """Call `on_done` once `status` covers all that the supervisor knows now."""
+        self.check_alive()
+        self._calls.refresh(on_done)
+
     def abort(self, requests: Iterable[Request]) -> None:
         """End those of these requests that are still running."""
         for request in requests:

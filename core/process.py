@@ -27,7 +27,7 @@ from hotloop.protocol.messages import (
     Reply,
     WorkerOperation,
 )
-from hotloop.protocol.supervision import Loaded
+from hotloop.protocol.supervision import AdapterBound, Loaded
 
 _SLOW_CALLS = WorkerOperation | live.Restore | live.ReloadWeights
 
@@ -78,6 +78,7 @@ def start_core(args: EngineArgs, replica: int, lifeline: Lifeline) -> EngineCore
 
             args.device = device_of(replica, args)
         core = EngineCore(args, lambda text: lifeline.send(Progress(text)), replica=replica)
+    core.adapters.on_bound = lambda adapter: lifeline.send(AdapterBound(adapter))
     gc.freeze()
     gc.enable()
     lifeline.send(Loaded(PROTOCOL_VERSION, core.config, str(sys.modules["torch"].__version__)))

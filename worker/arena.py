@@ -48,6 +48,7 @@ class Arenas:
             region.prepare(self._pinning)
 
     def sleep(self, keep_weights: bool) -> None:
+        self.prepare()  # for any arena that was made after start-up
         for use, keep in (("kv_cache", False), ("kept", True), ("weights", keep_weights)):
             for region in self._regions(use):
                 region.sleep(keep)

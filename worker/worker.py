@@ -101,7 +101,7 @@ class Worker:
         if "runner" in vars(self):
             self.runner.arenas.close()
             self.live.leave_group()
-        for name in ("runner", "live"):
+        for name in ("runner", "live", "extension"):
             vars(self).pop(name, None)
         gc.collect()
         if torch.cuda.is_initialized():

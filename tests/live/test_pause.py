@@ -4,6 +4,7 @@ import pytest
 
 from hotloop import RequestOutputKind, SamplingParams
 from hotloop.core import live_weights
+from hotloop.core.engine import EngineCore
 from hotloop.protocol import live
 from hotloop.protocol.errors import EngineUnavailableError, WeightUpdateError
 from hotloop.protocol.messages import Abort
@@ -100,10 +101,15 @@ def test_prompt_logprobs_in_progress_do_not_mix_versions(tiny_llama, new):
 
 
 @pytest.mark.parametrize("kind", list(RequestOutputKind))
-def test_outputs_say_which_version_made_each_token(llm, old, new, kind):
+def test_outputs_say_which_version_made_each_token(llm, old, new, kind, monkeypatch):
+    def step_up_to_the_update(core):
+        if core.scheduler.totals.generated_tokens < 5 or core.live.state.weights_version:
+            step(core)
+
+    step = EngineCore.step
+    monkeypatch.setattr(EngineCore, "step", step_up_to_the_update)
     engine, greedily = llm.llm_engine, {"temperature": 0, "ignore_eos": True}
-    # In this process the core takes every waiting message before it steps, so give it time.
-    engine.add_request("a", PROMPT, SamplingParams(max_tokens=80, output_kind=kind, **greedily))
+    engine.add_request("a", PROMPT, SamplingParams(max_tokens=12, output_kind=kind, **greedily))
     while not llm.get_stats().generated_tokens:
         pass
     llm.update_weights(new.state_dict())
@@ -113,7 +119,7 @@ def test_outputs_say_which_version_made_each_token(llm, old, new, kind):
     parts = outputs if kind is RequestOutputKind.DELTA else outputs[-1:]
     tokens = [token for part in parts for token in part.token_ids]
     versions = [version for part in parts for version in part.weights_versions]
-    assert len(versions) == 80 and versions == sorted(versions) and set(versions) == {0, 1}
+    assert len(versions) == 12 and versions == sorted(versions) and set(versions) == {0, 1}
     best = [logits_of(model, PROMPT + tokens)[39:].argmax(1).tolist() for model in (old, new)]
     assert tokens == [best[version][position] for position, version in enumerate(versions)]
 

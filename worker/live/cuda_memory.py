@@ -38,9 +38,9 @@ class CudaRegion:
         return torch.as_tensor(self, device=self._device)
 
     def prepare(self, pool: ThreadPoolExecutor) -> None:
-        """Pin room for a copy on the host, which takes about 0.4 s a GiB."""
+        """Pin room for a copy on the host, once. That takes about 0.4 s a GiB."""
         sizes = (min(_CHUNK, self._size - start) for start in range(0, self._size, _CHUNK))
-        self._host = [pool.submit(_host_buffer, size, self._device) for size in sizes]
+        self._host = self._host or [pool.submit(_host_buffer, size, self._device) for size in sizes]
 
     def sleep(self, keep: bool) -> None:
         if self.bytes_to_wake:
