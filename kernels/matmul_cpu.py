@@ -8,12 +8,22 @@ from torch import Tensor
 
 from hotloop.kernels.runtime import power_of_two
 
-_X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+@functools.cache
+def mkl_is_slow() -> bool:
+    """On Intel's processors it is the fastest there is, by up to a half."""
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return False
+    try:
+        with open("/proc/cpuinfo") as processors:
+            return "GenuineIntel" not in processors.read(4096)
+    except OSError:
+        return False
 
 
 def matmul_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The same as `F.linear`. It is faster only for a column-major weight."""
-    if not (_X86 and x.is_cpu and x.dtype == torch.float32 and weight.stride(0) == 1):
+    if not (mkl_is_slow() and x.is_cpu and x.dtype == torch.float32 and weight.stride(0) == 1):
         return F.linear(x, weight, bias)
     if (tokens := len(x)) != 1:
         # oneDNN builds and keeps a kernel of most of a megabyte for each shape, so it sees few.

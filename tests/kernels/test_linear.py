@@ -148,10 +148,15 @@ def test_swiglu_matches_torch(dtype):
     assert_near(swiglu_triton(gate_up), swiglu_torch(gate_up), TOLERANCE[dtype])
 
 
+@pytest.fixture
+def on_amd(monkeypatch):
+    monkeypatch.setattr("hotloop.kernels.matmul_cpu.mkl_is_slow", torch.backends.mkl.is_available)
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("tokens", [1, 2, 33])
 @pytest.mark.parametrize("inputs", [2, 70])
-def test_column_major_products_on_a_cpu_equal_double_precision(threads, tokens, inputs):
+def test_column_major_products_on_a_cpu_equal_double_precision(threads, tokens, inputs, on_amd):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(tokens, inputs), torch.randn(inputs, 45).T, torch.randn(45)
     exact, before = x.double() @ weight.double().T, torch.get_num_threads()
@@ -163,7 +168,7 @@ def test_column_major_products_on_a_cpu_equal_double_precision(threads, tokens, 
         torch.set_num_threads(before)
 
 
-def test_products_on_a_cpu_keep_little_memory_for_each_batch_size():
+def test_products_on_a_cpu_keep_little_memory_for_each_batch_size(on_amd):
     weight, x = torch.randn(576, 960).T, torch.randn(400, 576)
     matmul_cpu(x, weight, None)
     before = psutil.Process().memory_info().rss
