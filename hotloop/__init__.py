@@ -1,6 +1,10 @@
 """Hotloop: a fast, readable LLM inference engine."""
 
+import importlib
+from typing import Any
+
 from hotloop.client.async_llm import AsyncLLM
+from hotloop.client.io_processors import IOProcessor
 from hotloop.client.llm import LLM
 from hotloop.client.llm_engine import LLMEngine
 from hotloop.client.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
@@ -12,6 +16,7 @@ from hotloop.protocol.errors import (
     CheckpointError,
     ConfigError,
     EngineDeadError,
+    EngineUnavailableError,
     EngineUnhealthyError,
     HotloopError,
     InsufficientMemoryError,
@@ -19,6 +24,7 @@ from hotloop.protocol.errors import (
     ProtocolError,
     RequestFailedError,
     UnknownArgumentError,
+    WeightUpdateError,
 )
 from hotloop.protocol.grammar import StructuredOutputsParams
 from hotloop.protocol.lora import LoRARequest
@@ -43,10 +49,12 @@ __all__ = [
     "EngineArgs",
     "EngineDeadError",
     "EngineStats",
+    "EngineUnavailableError",
     "EngineUnhealthyError",
     "Gauge",
     "Histogram",
     "HotloopError",
+    "IOProcessor",
     "InsufficientMemoryError",
     "InvalidRequestError",
     "LLMEngine",
@@ -67,4 +75,17 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "UnknownArgumentError",
+    "WeightUpdateError",
 ]
+
+# Public too, but they import torch, so only those who name them pay for it.
+_WITH_TORCH = {
+    "LogitsProcessor": "hotloop.worker.processors",
+    "WeightSender": "hotloop.worker.live.sender",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _WITH_TORCH:
+        raise AttributeError(f"module 'hotloop' has no attribute {name!r}")
+    return getattr(importlib.import_module(_WITH_TORCH[name]), name)

@@ -32,6 +32,7 @@ def room_for_a_step(config: EngineConfig, weights: int) -> Iterator[None]:
 
 def measure(runner: Runner, weights: int, held_before: int) -> MemoryReport:
     """held_before: what this process had reserved on the GPU before the model was loaded."""
+    weights += runner.drafter_bytes
     device, tokens = runner.device, runner.config.max_num_batched_tokens
     if device.type == "cuda":
         peak = warmup.peak_bytes(runner)

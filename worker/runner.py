@@ -54,6 +54,7 @@ class PendingStep:
 class Runner:
     draft_share = 0.0
     """As in `MemoryReport`."""
+    drafter_bytes = 0
 
     def __init__(self, config: EngineConfig, overlay: Overlay, arenas: Arenas) -> None:
         self.config, self.overlay, self.model = config, overlay, overlay.model

@@ -126,6 +126,7 @@ def test_an_error_is_one_line_that_names_the_cause(arguments, cause):
         ("stream", "tokens in"),
         ("logprobs", "Paris"),
         ("structured_output", "Paris"),
+        ("speculation", "num_accepted_tokens"),
     ],
 )
 def test_the_examples_run(example, expected):
