@@ -17,7 +17,8 @@ class AdapterBook:
     def learn(self, adapter: LoRARequest, replica: int) -> None:
         """A core has read an adapter."""
         id_ = adapter.lora_int_id
-        if (known := self.bound.get(id_)) is None or known.digest != adapter.digest:
+        known = self.bound.get(id_)
+        if known is None or (known.digest, known.path) != (adapter.digest, adapter.path):
             self._bind(adapter)
             self.unshared[id_] = {replica}
         elif id_ in self.unshared:

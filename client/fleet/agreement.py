@@ -35,22 +35,25 @@ class Agreement:
 
     def restore(self, replica: Replica) -> Job[None]:
         """Give a new core what was set while the engine ran, and then open it to requests."""
-        generation, state = replica.status.generation, self._baseline.live
-        calls: list[Operation] = [*self._baseline.adapters.replay()]  # before it falls asleep
+        state, why_missing = self._baseline.live, ""
+        calls: list[Operation] = [*self._baseline.adapters.replay()]
         if state != live.LiveState():
-            calls.append(live.Restore(state))
+            # An adapter is checked against the weights, so they come before it and sleep after.
+            calls.insert(0, live.Restore(replace(state, asleep=[], sleep_level=0)))
+            calls += [live.Restore(state)] if state.asleep else []
         for call in calls:
             yield from finishing([errand := self._errands.send(replica, call)])
-            if replica.status.generation != generation or errand.reply is None:
+            if not errand.is_current:
                 return
-            if (error := errand.reply.error) is None:
-                self._note(errand)
+            if errand.error and isinstance(call, live.Restore):
+                return replica.crashed(f"its state could not be restored: {errand.error.message}")
+            if errand.error:  # the id is bound to its digest all the same, so its requests fail
+                replica.say(f"An adapter was not restored: {errand.error.message}")
             elif isinstance(call, live.Restore):
-                return replica.crashed(f"its state could not be restored: {error.message}")
-            else:  # the id is bound to its digest all the same, so its requests will fail
-                replica.say(f"An adapter was not restored: {error.message}")
-        if replica.status.unavailable and (state.pushed and not state.missing):
-            replica.say(f"Restarted, but {replica.status.unavailable}")
+                replica.note(errand.result)
+                why_missing = errand.result.why_missing
+        if why_missing:
+            replica.say(f"No request can run here, because {why_missing}")
         replica.open()
 
     def share_adapter(self) -> Job[None]:
@@ -61,7 +64,7 @@ class Agreement:
         errands = [self._errands.send(r, call) for r in self.ready if r.index not in holders]
         yield from finishing(errands)
         for errand in errands:
-            if errand.reply and (error := errand.reply.error):
+            if error := errand.error:
                 errand.replica.say(f"The adapter {call.adapter.name!r} differs: {error.message}")
                 # It may hold other content under this id. Rebinding makes its requests fail.
                 yield from self._ask([errand.replica], lora.RemoveLoRA(id_))
@@ -99,9 +102,9 @@ class Agreement:
         )
         self._baseline.record(best_probe.result)
         for errand, probe in seen:
-            if probe.replica.status.generation != probe.generation:
+            if not probe.is_current:
                 continue
-            self._note(probe)
+            probe.replica.note(probe.result)
             # One that lacks weights serves nothing, and the next full update brings it in line.
             if (
                 is_whole
@@ -118,16 +121,11 @@ class Agreement:
         ready = [replica for replica in replicas if replica.status.state == "ready"]
         yield from finishing([self._errands.send(replica, operation) for replica in ready])
 
-    def _note(self, errand: Errand) -> None:
-        if isinstance(state := errand.result, live.LiveState):
-            replica = errand.replica
-            replica.status = replace(replica.status, unavailable=_unavailable(state))
-
 
 def _failed(errand: Errand) -> bool:
     if isinstance(returned := errand.result, extend.Returned):
         return returned.error is not None
-    return errand.reply is not None and not errand.succeeded
+    return errand.error is not None
 
 
 def _model(errand: Errand, probe: Errand) -> tuple[Any, ...]:
@@ -137,12 +135,3 @@ def _model(errand: Errand, probe: Errand) -> tuple[Any, ...]:
         isinstance(returned, extend.Returned) and returned.changed_weights and _failed(errand)
     )
     return state.weights_version, state.loaded, state.stamp, state.pushed, is_partial
-
-
-def _unavailable(state: live.LiveState) -> str:
-    """Any caller of a server may read this, so it names no file."""
-    if state.asleep:
-        return "the engine is asleep"
-    if state.missing:
-        return "the engine lacks weights until they are all updated or reloaded"
-    return "the engine is paused" if state.paused in ("abort", "wait") else ""

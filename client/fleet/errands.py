@@ -12,6 +12,7 @@ from hotloop.client.fleet.replica import Replica
 from hotloop.client.transport.dealer import connect_to_core, send_frames
 from hotloop.protocol.codec import Decoder, Encoder
 from hotloop.protocol.endpoint import Frames, has_message
+from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.messages import (
     PROTOCOL_VERSION,
     Call,
@@ -35,13 +36,22 @@ class Errand:
     reply: Reply | None = None
 
     @property
+    def is_current(self) -> bool:
+        """Whether its core still runs."""
+        return self.replica.status.generation == self.generation
+
+    @property
     def is_over(self) -> bool:
         """Answered, or cut short by the core's end."""
-        return self.reply is not None or self.replica.status.generation != self.generation
+        return self.reply is not None or not self.is_current
 
     @property
     def succeeded(self) -> bool:
         return self.reply is not None and self.reply.error is None
+
+    @property
+    def error(self) -> ErrorInfo | None:
+        return self.reply.error if self.reply else None
 
     @property
     def result(self) -> Any:

@@ -11,6 +11,7 @@ from hotloop.client.fleet.core_process import CoreProcess, Launcher
 from hotloop.client.fleet.vitals import Vitals
 from hotloop.client.transport.address import listen
 from hotloop.protocol.errors import ConfigError, EngineDeadError, ProtocolError
+from hotloop.protocol.live import LiveState
 from hotloop.protocol.messages import Failure, Progress
 from hotloop.protocol.supervision import AdapterBound, Beat, Loaded, OnTrial, ReplicaStatus
 
@@ -26,6 +27,7 @@ class Replica:
         self.error: Exception | None = None
         """Why the replica is lost."""
         self.context = 0
+        self.lacks_weights = False
         self.needs_restoring = False
         """The core has loaded, and gets no request until `open` is called."""
         self.vitals = Vitals()
@@ -79,6 +81,10 @@ class Replica:
         restarting = "restarting, because " if self.status.state == "starting" else ""
         return self._label + restarting + self.status.crash
 
+    def note(self, state: LiveState) -> None:
+        self.lacks_weights = bool(state.missing)
+        self.status = replace(self.status, unavailable=_unavailable(state))
+
     def open(self) -> None:
         self.needs_restoring, self._ready_since = False, time.monotonic()
         self.status = replace(self.status, state="ready")
@@ -88,7 +94,7 @@ class Replica:
         assert self.core is not None
         self.core.kill()
         self._dying, self.core = self.core, None
-        self.needs_restoring = False
+        self.needs_restoring = self.lacks_weights = False
         self.status = ReplicaStatus("starting", self.status.generation + 1, crash, self._on_trial)
 
     def stop(self) -> None:
@@ -156,3 +162,12 @@ class Replica:
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError, ValueError):  # supervision outlasts a closed stderr
             print(self._label + text, file=sys.stderr, flush=True)
+
+
+def _unavailable(state: LiveState) -> str:
+    """Any caller of a server may read this, so it names no file."""
+    if state.asleep:
+        return "the engine is asleep"
+    if state.missing:
+        return "the engine lacks weights until they are all updated or reloaded"
+    return "the engine is paused" if state.paused in ("abort", "wait") else ""

@@ -102,10 +102,10 @@ class Sequencer:
     def _carry_out(self, turn: _Turn) -> Job[None]:
         operation, replicas = turn.order.operation, self._agreement.ready
         if isinstance(operation, extend.SaveWeights):
-            replicas = sorted(replicas, key=lambda each: bool(each.status.unavailable))[:1]
+            replicas = sorted(replicas, key=lambda each: each.lacks_weights)[:1]
         turn.attempts += 1
         errands = turn.errands = [self._errands.forward(each, turn.frames) for each in replicas]
-        if isinstance(operation, lora.Operation):
+        if isinstance(operation, lora.Operation | extend.SaveWeights):  # the state stays the same
             yield from finishing(errands)
             yield from self._agreement.settle_adapters(operation, errands)
         else:

@@ -6,8 +6,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.client.support import running_python
+from tests.support.checkpoints import tiny_model
 
 IDS_ONLY = {"device": "cpu", "skip_tokenizer_init": True}
 KEY = "a key that is long enough"
@@ -31,6 +33,20 @@ def engine_command(*args, **options):
                 yield process, line.split()[-1]
                 return
         raise AssertionError(f"the engine did not start: {line}")
+
+
+def spoil(engine, call, replica, how="raise"):
+    """Under `planted_faults`, that replica's next call of this kind raises, or kills it."""
+    Path(engine.config.model.folder, f"{call}-{replica}").write_text(how)
+
+
+def variant(seed):
+    """The tiny Llama after some training."""
+    model, generator = tiny_model(), torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.05 * torch.randn(weight.shape, generator=generator)
+    return model
 
 
 def salted(salt, ids=(5, 6, 7)):

@@ -50,5 +50,18 @@ if "hotloop.core.process" in sys.orig_argv:
             memory = replace(memory, available=int(limit.read_text()) * memory.block)
         return size_cache(args, config, memory, report)
 
+    def call(core, operation, reply, call=EngineCore._call):
+        """A file beside the checkpoint, such as ReloadWeights-1, spoils one replica's next call."""
+        replica = sys.orig_argv[sys.orig_argv.index("--replica") + 1]
+        fault = Path(core.config.model.folder, f"{type(operation).__name__}-{replica}")
+        if fault.exists():
+            kind = fault.read_text()
+            fault.unlink()
+            if kind == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError("a planted fault")
+        call(core, operation, reply)
+
+    EngineCore._call = call
     EngineCore.step, memory_plan.size_cache = step, size_cache
     validate.check_request = check_request
