@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from hotloop.client import io_processors
 from hotloop.client.builder import RequestBuilder
 from hotloop.client.control.adapters import AdapterCalls
 from hotloop.client.control.base import Blocking
@@ -65,6 +66,8 @@ class Frontend(AdapterCalls, LiveCalls, ExtendCalls):
         self, engine_args: EngineArgs | Attachment, *, stat_loggers: StatLoggers = None
     ) -> None:
         source = engine_args if isinstance(engine_args, Attachment) else checked(engine_args)
+        if isinstance(source, EngineArgs):
+            io_processors.find_class(source)  # so that a wrong name fails before the model loads
         self._session = Session(_open(source, stat_loggers or ()))
         # Runs on garbage collection and at exit, so nothing in the session may refer to `self`.
         self._close = weakref.finalize(self, self._session.close)

@@ -27,16 +27,17 @@ def run_batch(
     overwrite: bool = False,
     retry_failed: bool = False,
 ) -> None:
+    settings.check_engine(args)
     names = settings.served_model_name or [args.model]
+    known = [*names, *(module.name for module in settings.lora_modules or ())]
     with contextlib.ExitStack() as stack:
-        files = BatchFiles(stack, input_path, output_path, names, overwrite, retry_failed)
+        files = BatchFiles(stack, input_path, output_path, known, overwrite, retry_failed)
         if files.done:
             report(files, "resuming: ")
         if files.done == files.total:
             files.begin()
         else:
             with ServedEngine(args) as engine:
-                files.begin()  # only now, so that a model that fails to load costs no outcome
                 gc.freeze()  # or every collection would walk the tokenizer
                 stack.callback(gc.unfreeze)
                 uvloop.run(_answer(engine, settings, names, files))
@@ -50,6 +51,8 @@ async def _answer(
     window = _ROWS_FOR_EACH_PLACE * engine.config.max_num_seqs * engine.config.data_parallel_size
     room = max(settings.max_num_queued_reqs, window)
     service = Service(engine, replace(settings, served_model_name=names, max_num_queued_reqs=room))
+    await service.catalog.start(settings.lora_modules or ())
+    files.begin()  # only now, so that a model or adapter that fails to load costs no outcome
     with contextlib.closing(Progress(files)) as progress:
 
         def record(outcome: Outcome) -> None:

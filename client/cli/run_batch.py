@@ -12,6 +12,7 @@ SUMMARY = "Answer a file of requests in OpenAI's batch format. Run it again to r
 
 _AS_FOR_SERVE = (
     "served_model_name",
+    "lora_modules",
     "tool_call_parser",
     "reasoning_parser",
     "default_chat_template_kwargs",

@@ -6,10 +6,12 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
+
 from hotloop.client.cli import flags
 from hotloop.client.cli.engine import read_key
 from hotloop.client.server.assistant import REASONING_PARSERS, TOOL_CALL_PARSERS
-from hotloop.client.server.settings import Settings
+from hotloop.client.server.settings import LoRAModule, Settings
 from hotloop.client.server.web.remote import Remote
 from hotloop.client.text.chat import read_template
 from hotloop.protocol.args import argument_types
@@ -32,6 +34,22 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def _lora_module(text: str) -> LoRAModule:
+    name, _, path = text.partition("=")
+    given = _json(text) if text.lstrip().startswith("{") else {"name": name, "path": path}
+    try:
+        module = msgspec.convert(given, LoRAModule)
+        if not (module.name and module.path):
+            raise ValueError("a name or a path is missing")
+    except ValueError as error:
+        form = """NAME=PATH or '{"name": ..., "path": ..., "base_model_name": ...}'"""
+        raise argparse.ArgumentTypeError(f"must be {form}, got {text!r}: {error}") from None
+    path = os.path.expanduser(module.path)  # an engine at --connect has its own working directory
+    return msgspec.structs.replace(
+        module, path=os.path.abspath(path) if os.path.exists(path) else path
+    )
+
+
 def _json(text: str) -> Any:
     try:
         return json.loads(text)
@@ -49,6 +67,18 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "host": ("The address to listen on.", {}),
     "port": ("The port; 0 takes any free one.", {"type": int}),
     "api_key": ("Require one of these keys.", _SEVERAL | {"metavar": "KEY"}),
+    "admin_key": (
+        "Add the routes that change the engine, which then require one of these keys.",
+        _SEVERAL | {"metavar": "KEY"},
+    ),
+    "admin_folder": (
+        "The only folder in which those routes may name adapters and weights.",
+        {"metavar": "FOLDER"},
+    ),
+    "lora_modules": (
+        "Adapters to serve as models, each as NAME=PATH or as JSON with a name and a path.",
+        _SEVERAL | {"type": _lora_module, "metavar": "NAME=PATH"},
+    ),
     "served_model_name": ("The model's names, in place of MODEL.", _SEVERAL | {"metavar": "NAME"}),
     "api_server_count": ("How many frontend processes share the port.", _NUMBER),
     "max_num_queued_reqs": (

@@ -11,9 +11,10 @@ from hotloop.client.loop_driver import LoopDriver
 from hotloop.client.options import Options
 from hotloop.client.request import Request
 from hotloop.client.server import limits
-from hotloop.client.server.errors import TooLongError
+from hotloop.client.server.errors import ApiError, TooLongError
 from hotloop.client.text.tokenizer import Tokenizer
 from hotloop.protocol.errors import InvalidRequestError
+from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.params import SamplingParams
 
 _ALWAYS_TOKENIZED = 2**16
@@ -36,6 +37,25 @@ class ServedEngine(AsyncLLM):
         self._driver.attach()
         self._driver.poll_soon()
 
+    @property
+    def added_adapters(self) -> list[LoRARequest]:
+        return self._session.status.adapters
+
+    async def refresh(self) -> None:
+        """Catch up with the changes that other clients have made to the engine."""
+        await self._ask(self._session.refresh)
+
+    async def check_available(self) -> None:
+        """Raise if every replica would refuse a request, so that a stream is refused by status."""
+        if self._unavailable():
+            await self.refresh()  # another frontend may just have woken it
+            if reason := self._unavailable():
+                raise ApiError(503, reason, code="engine_unavailable")
+
+    def _unavailable(self) -> str:
+        reasons = [r.unavailable for r in self._session.status.replicas if r.state != "lost"]
+        return reasons[0] if reasons and all(reasons) else ""
+
     def build(
         self,
         label: str,
@@ -44,6 +64,7 @@ class ServedEngine(AsyncLLM):
         tokenization: Mapping[str, Any],
         priority: int,
         trace_headers: Mapping[str, str] | None,
+        adapter: LoRARequest | None,
     ) -> list[Request]:
         """Tokenize and check every prompt, and start none. Safe on any thread."""
         options = self._builder.options(params)
@@ -58,7 +79,12 @@ class ServedEngine(AsyncLLM):
                 prompt = self._builder.prompt(given, tokenization)
                 requests.append(
                     self._builder.request(
-                        label, prompt, options, priority, trace_headers=trace_headers
+                        label,
+                        prompt,
+                        options,
+                        priority,
+                        trace_headers=trace_headers,
+                        adapter=adapter,
                     )
                 )
             except InvalidRequestError as error:

@@ -6,6 +6,7 @@ from typing import Self
 from hotloop.client.server.replies import ErrorDetail, ErrorResponse
 from hotloop.protocol.errors import (
     EngineDeadError,
+    EngineUnavailableError,
     EngineUnhealthyError,
     HotloopError,
     InvalidRequestError,
@@ -13,7 +14,12 @@ from hotloop.protocol.errors import (
 )
 
 _log = logging.getLogger(__name__)
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class TooLongError(InvalidRequestError):
@@ -42,6 +48,10 @@ class ApiError(HotloopError):
             return cls(400, str(error), param=error.field, code=code)
         if isinstance(error, RequestFailedError):
             return cls(400, str(error), code="request_failed")
+        if isinstance(error, EngineUnavailableError):  # its message may name files
+            _log.warning("a request was refused: %s", error)
+            problem = "the engine is asleep or paused, or lacks weights"
+            return cls(503, problem, code="engine_unavailable")
         if isinstance(error, EngineUnhealthyError):
             _log.warning("a health check failed: %s", error)
             return cls(503, "the engine is frozen or restarting", code="engine_unhealthy")

@@ -7,6 +7,7 @@ from hotloop.client.server import structure
 from hotloop.client.server.requests import ChatRequest, ModelRequest, ResponseRequest
 from hotloop.protocol.errors import InvalidRequestError
 
+_EVERYWHERE = {"extra_args": "vllm_xargs", "lora_request": "model"}
 _IN_CHAT = {"prompt": "messages", "logprobs": "top_logprobs"}
 _IN_RESPONSES = {
     "prompt": "input",
@@ -30,6 +31,8 @@ def _api_name(field: str, request: ModelRequest) -> str:
     if field.startswith("structured_outputs") or field == "grammar":
         sources = (*structure.FIELDS, "response_format", "text", "tools")
         return next((name for name in sources if getattr(request, name, None) is not None), field)
+    if field in _EVERYWHERE:
+        return _EVERYWHERE[field]
     if isinstance(request, ResponseRequest):
         return _IN_RESPONSES.get(field, field)
     return _IN_CHAT.get(field, field) if isinstance(request, ChatRequest) else field

@@ -19,6 +19,7 @@ from hotloop.client.server.offload import Offload
 from hotloop.client.server.replies import PromptTokensDetails, Usage
 from hotloop.client.server.requests import ChoicesRequest, SamplingFields, StreamOptions
 from hotloop.protocol.errors import InvalidRequestError
+from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.params import RequestOutputKind, SamplingParams
 
 Stream = AsyncGenerator[list[Struct], None]
@@ -38,6 +39,7 @@ class Origin:
     model: str
     sampling_defaults: dict[str, Any]
     trace_headers: Mapping[str, str] | None
+    adapter: LoRARequest | None
 
 
 class Generation(abc.ABC):
@@ -51,9 +53,10 @@ class Generation(abc.ABC):
         self.streamed = bool(request.stream)
         self._engine = origin.engine
         self._defaults = origin.sampling_defaults
-        self._trace_headers = origin.trace_headers
+        self._trace_headers, self._adapter = origin.trace_headers, origin.adapter
         label = id_prefix + (request.request_id or uuid.uuid4().hex)
-        self._head = (label, int(time.time()), origin.model)
+        self._head = (label, int(time.time()), origin.model, 0)
+        """What every reply starts with: its id, time, model and weights version."""
         options = request.stream_options or StreamOptions()
         self._final_usage = options.include_usage
         self._continuous_usage = options.continuous_usage_stats
@@ -79,8 +82,8 @@ class Generation(abc.ABC):
     async def stream(self, offload: Offload) -> AsyncIterator[Stream]:
         """Leaving aborts the work."""
         with self._engine.run(self._requests) as run:
-            if self._params.structured_outputs is not None:
-                await run.begun()  # the core may refuse the grammar, and a status is sent only once
+            if self._params.structured_outputs or self._params.extra_args or self._adapter:
+                await run.begun()  # the core may refuse any of these, and a status is sent once
             async with contextlib.aclosing(self._events(run, offload)) as events:
                 yield events
 
@@ -137,6 +140,8 @@ class Generation(abc.ABC):
         given = {name: value for name, value in given.items() if value is not None}
         if given.get("stop") == "":
             del given["stop"]
+        if request.vllm_xargs:
+            given["extra_args"] = request.vllm_xargs
         # A prompt's logprobs are too much work for the loop, and a thread needs a finished request.
         in_parts = self.streamed and "prompt_logprobs" not in settings
         kind = RequestOutputKind.DELTA if in_parts else RequestOutputKind.FINAL_ONLY
@@ -151,11 +156,14 @@ class Generation(abc.ABC):
             {"add_special_tokens": add_special_tokens, "truncate_prompt_tokens": keep},
             request.priority or 0,
             self._trace_headers,
+            self._adapter,
         )
         self._prompt_tokens = sum(len(built.prompt.token_ids) for built in self._requests)
 
     def _take(self, position: int) -> RequestOutput:
         output = self._requests[position].take_output()
+        if output.weights_version > self._head[3]:
+            self._head = (*self._head[:3], output.weights_version)
         for sample in output.outputs:
             self._completion_tokens += len(sample.token_ids)
         if output.num_cached_tokens and position not in self._counted:

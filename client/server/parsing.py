@@ -13,6 +13,7 @@ from hotloop.client.server.errors import ApiError
 from hotloop.client.server.requests import ModelRequest
 from hotloop.protocol.errors import InvalidRequestError
 
+T = TypeVar("T")
 RequestT = TypeVar("RequestT", bound=ModelRequest)
 
 _log = logging.getLogger(__name__)
@@ -26,15 +27,9 @@ class Parser:
         self._logged: set[str] = set()
 
     def parse(self, body: bytes, kind: type[RequestT]) -> RequestT:
-        fields = _decode(body)
+        fields = decode(body)
         unknown = unsupported.refuse(fields, kind)
-        try:
-            # Not strict: like vLLM, take 100.0 and "100" for the number that they spell.
-            request = msgspec.convert(fields, kind, strict=False, str_keys=True)
-        except msgspec.ValidationError as error:
-            if found := _FIELD_IN_MESSAGE.search(str(error)):
-                raise InvalidRequestError(found[1], str(error)) from None
-            raise ApiError(400, str(error)) from None
+        request = convert(fields, kind)
         self._log_unknown(unknown)
         self._log_unknown(_unknown_inside(fields, request))
         return request
@@ -50,6 +45,16 @@ class Parser:
                     _log.warning("further unknown fields will not be logged")
 
 
+def convert(fields: dict[str, Any], kind: type[T]) -> T:
+    try:
+        # Not strict: like vLLM, take 100.0 and "100" for the number that they spell.
+        return msgspec.convert(fields, kind, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
+        if found := _FIELD_IN_MESSAGE.search(str(error)):
+            raise InvalidRequestError(found[1], str(error)) from None
+        raise ApiError(400, str(error)) from None
+
+
 def _unknown_inside(fields: dict[str, Any], parsed: msgspec.Struct) -> Iterator[str]:
     """The paths of what was dropped from nested objects, such as `stream_options.flavour`."""
     for name in fields.keys() & parsed.__struct_fields__:
@@ -59,7 +64,7 @@ def _unknown_inside(fields: dict[str, Any], parsed: msgspec.Struct) -> Iterator[
                 yield f"{name}.{key}"
 
 
-def _decode(body: bytes) -> dict[str, Any]:
+def decode(body: bytes) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(body)
     except RecursionError:

@@ -1,12 +1,13 @@
 """The bodies that the server sends. A field that has a default is left out while it holds it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from hotloop.protocol.messages import FinishReason
 
 ChatFinishReason = Literal["stop", "length", "tool_calls", "abort"]
+WeightsVersion = Annotated[int, Meta(description="Of the weights that made the latest token.")]
 
 
 class ErrorDetail(Struct):
@@ -64,6 +65,7 @@ class Completion(Struct, tag_field="object", tag="text_completion", omit_default
     id: str
     created: int
     model: str
+    weights_version: WeightsVersion
     choices: list[CompletionChoice]
     usage: Usage | None = None
 
@@ -114,6 +116,7 @@ class ChatCompletion(Struct, tag_field="object", tag="chat.completion", omit_def
     id: str
     created: int
     model: str
+    weights_version: WeightsVersion
     choices: list[ChatChoice]
     usage: Usage
     prompt_token_ids: list[int] | None = None
@@ -147,6 +150,7 @@ class ChatChunk(Struct, tag_field="object", tag="chat.completion.chunk", omit_de
     id: str
     created: int
     model: str
+    weights_version: WeightsVersion
     choices: list[ChatChunkChoice]
     usage: Usage | None = None
     prompt_token_ids: list[int] | None = None
@@ -169,6 +173,8 @@ class ModelCard(Struct, tag_field="object", tag="model"):
     owned_by: str
     root: str
     max_model_len: int
+    parent: str | None
+    """For an adapter, the model that it changes."""
 
 
 class ModelList(Struct, tag_field="object", tag="list"):

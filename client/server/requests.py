@@ -105,6 +105,7 @@ class GenerationRequest(SamplingFields, kw_only=True):
     cache_salt: str | None = None
     request_id: Annotated[str, Meta(max_length=limits.MAX_REQUEST_ID)] | None = None
     return_tokens_as_token_ids: bool | None = None
+    vllm_xargs: Annotated[dict[str, Any], Meta(description="For logits processors.")] | None = None
     user: Label | None = None
     safety_identifier: Label | None = None
     prompt_cache_key: Label | None = None

@@ -1,8 +1,6 @@
 """Answers API requests with typed replies. It knows nothing of HTTP beyond status numbers."""
 
 import contextlib
-import reprlib
-import time
 from collections.abc import AsyncIterator, Mapping
 
 import msgspec
@@ -10,19 +8,19 @@ from msgspec import Struct
 
 from hotloop.client.server import fields, structure, tokens
 from hotloop.client.server.admission import Admission, Ledger
+from hotloop.client.server.catalog import Catalog
 from hotloop.client.server.chat import ChatGeneration
 from hotloop.client.server.completions import TextGeneration, prompts_of
 from hotloop.client.server.conversation import Template
 from hotloop.client.server.engine import ServedEngine
-from hotloop.client.server.errors import ApiError
 from hotloop.client.server.generation import Generation, Origin, Stream
 from hotloop.client.server.offload import INLINE_WEIGHT, Offload
 from hotloop.client.server.parsing import Parser, RequestT
-from hotloop.client.server.replies import ModelCard, ModelList
 from hotloop.client.server.requests import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
+    GenerationRequest,
     ModelRequest,
     ResponseRequest,
     TokenizeRequest,
@@ -50,10 +48,9 @@ class Service:
             settings.reasoning_parser,
             settings.default_chat_template_kwargs or {},
         )
-        self._names = settings.served_model_name or [engine.config.model.name]
+        self.catalog = Catalog(engine, settings.served_model_name)
         own = engine.config.model.sampling_defaults if settings.generation_config == "auto" else {}
         self._defaults = own | (settings.override_generation_config or {})
-        self._created = int(time.time())
         self._parser = Parser()
         self._offload = Offload()
 
@@ -66,8 +63,14 @@ class Service:
         self, request: ModelRequest, trace_headers: Mapping[str, str] | None = None
     ) -> AsyncIterator[Struct | Stream]:
         """The reply, or its stream. Every refusal is raised on entry, and leaving ends the work."""
-        origin = Origin(self.engine, self.model(request.model).id, self._defaults, trace_headers)
+        name, adapter = (
+            request.model or self.catalog.names[0],
+            await self.catalog.find(request.model),
+        )
+        origin = Origin(self.engine, name, self._defaults, trace_headers, adapter)
         self.engine.check_alive()
+        if isinstance(request, GenerationRequest):
+            await self.engine.check_available()
         count = _count_sequences(request)
         with self.admission.hold(count), fields.naming(request):
             weight = _weight(request) + count * _SEQUENCE_WEIGHT
@@ -79,21 +82,6 @@ class Service:
                     yield stream
             else:
                 yield await prepared.whole(self._offload)
-
-    def models(self) -> ModelList:
-        return ModelList([self.model(name) for name in self._names])
-
-    def model(self, name: str | None) -> ModelCard:
-        if name and name not in self._names:
-            raise ApiError(
-                404,
-                f"the model {reprlib.repr(name)} is not served here; use {self._names[0]!r}",
-                param="model",
-                code="model_not_found",
-            )
-        config = self.engine.config
-        name = name or self._names[0]
-        return ModelCard(name, self._created, "hotloop", config.model.name, config.max_model_len)
 
     def _prepare(self, origin: Origin, request: ModelRequest) -> Generation | Struct:
         match request:

@@ -1,12 +1,16 @@
 """The server's own settings, checked before any model is loaded."""
 
 import math
+import os
 import re
 import ssl
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from hotloop.client.telemetry.metrics import PREFIX
+from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import ConfigError, InvalidRequestError
 from hotloop.protocol.params import SamplingParams
 
@@ -21,6 +25,14 @@ _OVERRIDES = (
 )
 
 
+class LoRAModule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """An adapter that is served under a name."""
+
+    name: str
+    path: str
+    base_model_name: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Each is the flag of the same name."""
@@ -28,7 +40,10 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: list[str] | None = None
+    admin_key: list[str] | None = None
+    admin_folder: str | None = None
     served_model_name: list[str] | None = None
+    lora_modules: list[LoRAModule] | None = None
     api_server_count: int = 1
     max_num_queued_reqs: int = 4096
     health_timeout: float = 5.0
@@ -67,8 +82,28 @@ class Settings:
             bool(self.allowed_origins) or all(value is None for value in cors),
             "--allowed-methods, --allowed-headers and --allow-credentials need --allowed-origins",
         )
+        names = [module.name for module in self.lora_modules or ()]
+        for name in names:
+            _need(names.count(name) == 1, f"--lora-modules has two adapters named {name!r}")
+        self._check_admin()
         self._check_overrides()
         self._check_tls()
+
+    def check_engine(self, args: EngineArgs) -> None:
+        _need(not self.lora_modules or args.enable_lora, "--lora-modules needs --enable-lora")
+        _need(
+            args.io_processor_plugin is None,
+            "--io-processor-plugin is for the library; no route uses it",
+        )
+
+    def _check_admin(self) -> None:
+        keys = {key.strip() for key in self.admin_key or ()}
+        _need(all(keys), "--admin-key is empty")
+        shared = keys & {key.strip() for key in self.api_key or ()}
+        _need(not shared, "--admin-key must differ from every --api-key")
+        if (folder := self.admin_folder) is not None:
+            _need(bool(keys), "--admin-folder needs --admin-key")
+            _need(os.path.isdir(folder), f"--admin-folder must be a folder, got {folder!r}")
 
     def _check_overrides(self) -> None:
         flag, given = "--override-generation-config", self.override_generation_config or {}

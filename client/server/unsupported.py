@@ -58,7 +58,6 @@ _FIELDS: dict[str, tuple[Any, ...]] = {
     "repetition_detection": (_OTHER,),
     "spaces_between_special_tokens": (_OTHER, True),
     "kv_transfer_params": (_OTHER, {}),
-    "vllm_xargs": (_OTHER, {}),
 }
 # These are other routes' own, and a caller who sends one here expects it to have an effect.
 _IN_RESPONSES: dict[str, tuple[Any, ...]] = {

@@ -24,8 +24,8 @@ class ResponseGeneration(Turn):
     def __init__(self, origin: Origin, request: ResponseRequest, template: Template) -> None:
         super().__init__(origin, inputs.as_chat(request), template, "resp_")
         self._items = Items()
-        self._cut_short = False
-        label, created, model = self._head
+        self._cut_short: str | None = None
+        label, created, model, _ = self._head
         self._begun = Response(
             id=label,
             created_at=created,
@@ -60,7 +60,7 @@ class ResponseGeneration(Turn):
             for event in events:
                 self._items.add(event, ready)
             if reason is not None:
-                self._cut_short = reason == "length"
+                self._cut_short = reason if reason in ("length", "abort") else None
                 self._items.finish("incomplete" if self._cut_short else "completed", ready)
 
     def _write_end(self) -> list[Struct]:
@@ -94,8 +94,11 @@ class ResponseGeneration(Turn):
             prompt + completion,
         )
         response = replace(self._begun, status="completed", output=self._items.done, usage=usage)
+        response.weights_version = self._head[3]
         if self._cut_short:
-            response.status, response.incomplete_details = "incomplete", replies.IncompleteDetails()
+            response.status = "incomplete"
+        if self._cut_short == "length":
+            response.incomplete_details = replies.IncompleteDetails()
         return response
 
     def _count_reasoning(self) -> int:

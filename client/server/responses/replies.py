@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from hotloop.client.server.replies import ChatLogprob, ErrorDetail
+from hotloop.client.server.replies import ChatLogprob, ErrorDetail, WeightsVersion
 from hotloop.client.server.requests import ReasoningOptions, TextOptions, ToolChoice
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
@@ -79,6 +79,7 @@ class Response(Struct, tag_field="object", tag="response", kw_only=True):
     status: Literal["in_progress", "completed", "incomplete", "failed"] = "in_progress"
     output: list[Item] = []
     usage: ResponseUsage | None = None
+    weights_version: WeightsVersion | None = None
     incomplete_details: IncompleteDetails | None = None
     error: ResponseError | None = None
     instructions: str | None

@@ -10,7 +10,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import hotloop
-from hotloop.client.server import limits
+from hotloop.client.server import limits, parsing
+from hotloop.client.server.admin.messages import Options
+from hotloop.client.server.admin.service import Admin
 from hotloop.client.server.errors import ApiError
 from hotloop.client.server.replies import Status, Version
 from hotloop.client.server.requests import GenerationRequest, ModelRequest
@@ -18,7 +20,7 @@ from hotloop.client.server.service import Service
 from hotloop.client.server.settings import Settings
 from hotloop.client.server.web import openapi, wire
 from hotloop.client.server.web.auth import RequireKey
-from hotloop.client.server.web.routes import ROUTES, Route
+from hotloop.client.server.web.routes import ADMIN_ROUTES, ROUTES, Route
 from hotloop.client.telemetry.metrics import PROMETHEUS_TYPE, prometheus_text
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
@@ -26,16 +28,20 @@ _TRACE_HEADERS = ("traceparent", "tracestate")
 
 def build_app(service: Service, settings: Settings) -> ASGIApp:
     queries = _Queries(service, settings)
-    routes = [  # a model's name may hold slashes
-        routing.Route(route.path.replace("}", ":path}") + end, _Endpoint(route, service, queries))
-        for route in ROUTES
-        for end in ("/", "")
-    ]
+    admin = Admin(service.engine, service.catalog, settings.admin_folder)
+    admin_keys = settings.admin_key or []
+    routes = []
+    for route in ROUTES + ADMIN_ROUTES if admin_keys else ROUTES:
+        endpoint: ASGIApp = _Endpoint(route, service, queries, admin)
+        if route.options is not None:  # here, so that no spelling of its path can get around it
+            endpoint = RequireKey(endpoint, admin_keys, (), "admin")
+        path = route.path.replace("}", ":path}")  # a model's name may hold slashes
+        routes += [routing.Route(path + end, endpoint) for end in ("/", "")]
     # A bare router, since each of Starlette's usual layers would handle every chunk of a stream.
     app: ASGIApp = routing.Router(routes, redirect_slashes=False, default=_no_such_route)
     if settings.api_key:
         open_paths = {route.path for route in ROUTES if not route.needs_key}
-        app = RequireKey(app, settings.api_key, open_paths)
+        app = RequireKey(app, settings.api_key + admin_keys, open_paths)
     if settings.allowed_origins:  # outermost, since a browser's preflight carries no key
         app = CORSMiddleware(
             app,
@@ -55,13 +61,15 @@ class _Queries:
         self._service = service
         self._health_timeout = settings.health_timeout
         self._prefix = settings.metrics_prefix
-        self._document = openapi.document(hotloop.__version__, bool(settings.api_key))
+        self._document = openapi.document(
+            hotloop.__version__, bool(settings.api_key), bool(settings.admin_key)
+        )
 
     async def models(self) -> object:
-        return self._service.models()
+        return await self._service.catalog.cards()
 
     async def model(self, model: str) -> object:
-        return self._service.model(model)
+        return await self._service.catalog.card(model)
 
     async def health(self) -> object:
         await self._service.engine.check_health(self._health_timeout)
@@ -69,7 +77,9 @@ class _Queries:
 
     async def ready(self) -> object:
         self._service.admission.check_open()
-        return await self.health()
+        await self.health()
+        await self._service.engine.check_available()
+        return Status()
 
     async def metrics(self) -> object:
         asking = asyncio.create_task(self._service.engine.get_metrics(self._prefix))
@@ -81,7 +91,7 @@ class _Queries:
             asking.cancel()
         metrics = asking.result()
         for metric in metrics:
-            metric.labels["model_name"] = self._service.model(None).id
+            metric.labels["model_name"] = self._service.catalog.names[0]
         return Response(prometheus_text(metrics, self._prefix), media_type=PROMETHEUS_TYPE)
 
     async def version(self) -> object:
@@ -94,11 +104,12 @@ class _Queries:
 class _Endpoint:
     """Plain ASGI, so that nothing stands between a token and the socket."""
 
-    def __init__(self, route: Route, service: Service, queries: _Queries) -> None:
+    def __init__(self, route: Route, service: Service, queries: _Queries, admin: Admin) -> None:
         self._route = route
         self._service = service
         self._queries = queries
-        self._methods = ["POST"] if route.request else ["GET", "HEAD"]
+        self._admin = admin
+        self._methods = ["POST"] if route.method == "POST" else ["GET", "HEAD"]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -107,6 +118,10 @@ class _Endpoint:
                 error = ApiError(405, f"this route takes {self._methods[0]}, not {request.method}")
                 allowed = {"Allow": ", ".join(self._methods)}
                 await wire.error_response(error, allowed)(scope, receive, send)
+            elif (kind := self._route.options) is not None:
+                # Not cancelled if the caller leaves: a change that has begun is seen through.
+                content = await self._admin.answer(self._route.name, await _options(request, kind))
+                await wire.json_response(content)(scope, receive, send)
             elif self._route.request is None:
                 content = await getattr(self._queries, self._route.name)(**request.path_params)
                 response = content if isinstance(content, Response) else wire.json_response(content)
@@ -132,6 +147,13 @@ class _Endpoint:
                 await wire.json_response(reply)(request.scope, request.receive, send)
             else:
                 await wire.send_events(reply, send, self._route.named_events, _has_logprobs(parsed))
+
+
+async def _options(request: Request, kind: type[Options]) -> Options:
+    """From the query and the body alike, so that none is ignored for being in the wrong place."""
+    body, query = await wire.read_body(request), request.query_params
+    fields = {name: query.getlist(name) if name == "tags" else query[name] for name in query}
+    return parsing.convert(fields | (parsing.decode(body) if body else {}), kind)
 
 
 def _has_logprobs(request: ModelRequest) -> bool:

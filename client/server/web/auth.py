@@ -1,4 +1,4 @@
-"""Requires an API key on every route but those that a load balancer probes."""
+"""Requires a key: the API key around all routes, and the admin key around each admin route."""
 
 import hashlib
 import hmac
@@ -12,8 +12,10 @@ from hotloop.client.server.web.wire import error_response
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str]) -> None:
-        self._app = app
+    def __init__(
+        self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str], kind: str = "API"
+    ) -> None:
+        self._app, self._kind = app, kind
         self._digests = [_digest(os.fsencode(key)) for key in keys]
         self._open_paths = open_paths
 
@@ -21,7 +23,9 @@ class RequireKey:
         if scope["path"] in self._open_paths or self._has_key(scope):
             await self._app(scope, receive, send)
             return
-        problem = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+        problem = (
+            f"the {self._kind} key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+        )
         await error_response(ApiError(401, problem, code="invalid_api_key"))(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:

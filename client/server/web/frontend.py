@@ -77,6 +77,7 @@ async def _serve(
     # SIGTERM never hurries, since a process manager and our own parent may each send one.
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
+    await service.catalog.start(settings.lora_modules or ())
     server = _Server(_uvicorn_config(service, settings))
 
     async def end() -> None:
@@ -88,7 +89,7 @@ async def _serve(
             server.should_exit = True
 
     ending = asyncio.create_task(end())
-    on_ready(service.model(None).id)
+    on_ready(service.catalog.names[0])
     try:
         await server.serve(acceptors(listener))
         await ending

@@ -7,21 +7,23 @@ from typing import Any
 import msgspec
 
 from hotloop.client.server.replies import ErrorResponse
-from hotloop.client.server.web.routes import ROUTES, Route
+from hotloop.client.server.web.routes import ADMIN_ROUTES, ROUTES, Route
 
 
-def document(version: str, has_key: bool) -> dict[str, Any]:
-    used = (kind for route in ROUTES for kind in (route.request, route.response, *route.events))
+def document(version: str, has_key: bool, has_admin: bool) -> dict[str, Any]:
+    routes = ROUTES + ADMIN_ROUTES if has_admin else ROUTES
+    used = (kind for route in routes for kind in (_body(route), route.response, *route.events))
     kinds = list(dict.fromkeys([ErrorResponse, *filter(None, used)]))
     found, components = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
     )
     schemas = dict(zip(kinds, found, strict=True))
     paths = {
-        route.path: {"post" if route.request else "get": _operation(route, schemas, has_key)}
-        for route in ROUTES
+        route.path: {route.method.lower(): _operation(route, schemas, has_key)} for route in routes
     }
-    security = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}} if has_key else {}
+    keys = [name for name, is_set in (("key", has_key), ("admin_key", has_admin)) if is_set]
+    schemes = {name: {"type": "http", "scheme": "bearer"} for name in keys}
+    security = {"securitySchemes": schemes} if schemes else {}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Hotloop", "version": version},
@@ -34,7 +36,7 @@ def _operation(route: Route, schemas: dict[Any, Any], has_key: bool) -> dict[str
     def json(kind: Any) -> dict[str, Any]:
         return {"application/json": {"schema": schemas[kind]}}
 
-    guarded = has_key and route.needs_key
+    guarded = route.options is not None or (has_key and route.needs_key)
     content = json(route.response)
     if route.response is str:
         content = {"text/plain": {"schema": schemas[str]}}
@@ -50,11 +52,26 @@ def _operation(route: Route, schemas: dict[Any, Any], has_key: bool) -> dict[str
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in names
         ]
-    if route.request:
-        operation["requestBody"] = {"required": True, "content": json(route.request)}
+    if route.in_query and (parameters := _query(route.options)):
+        operation["parameters"] = parameters
+    if body := _body(route):
+        required = any(field.required for field in msgspec.structs.fields(body))
+        operation["requestBody"] = {
+            "required": bool(route.request) or required,
+            "content": json(body),
+        }
     if guarded:
-        operation["security"] = [{"key": []}]
+        operation["security"] = [{"admin_key" if route.options else "key": []}]
     return operation | {"responses": replies}
+
+
+def _body(route: Route) -> Any:
+    return None if route.in_query else route.request or route.options
+
+
+def _query(options: Any) -> list[dict[str, Any]]:
+    fields = msgspec.json.schema(options)["$defs"][options.__name__]["properties"]
+    return [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
 
 
 def _stream(route: Route, kinds: list[Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
@@ -93,6 +94,8 @@ class _Parent:
             process = self._processes[index] = self._spawn(theirs.fileno())
         reader, writer = await asyncio.open_connection(sock=ours, limit=2**24)
         orders = msgspec.structs.replace(self._orders, index=index)
+        if index not in self._unready:  # an admin may since have unloaded or replaced them
+            orders.settings = dataclasses.replace(orders.settings, lora_modules=None)
         writer.write(msgspec.json.encode(orders) + b"\n")
         failure = None
         try:

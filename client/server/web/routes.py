@@ -1,15 +1,16 @@
 """The table of routes, from which both the application and its OpenAPI document are made."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hotloop.client.server import replies, requests
+from hotloop.client.server.admin import messages as admin
 from hotloop.client.server.responses.replies import EVENTS, Response
 
 
 @dataclass(frozen=True)
 class Route:
-    """A POST if it takes a request, and otherwise a GET."""
+    """One path, with one method."""
 
     name: str
     path: str
@@ -23,6 +24,14 @@ class Route:
     needs_key: bool = True
     named_events: bool = False
     """Whether each event is sent under its `type`. Otherwise the stream ends with [DONE]."""
+    options: type[admin.Options] | None = None
+    """What an admin route takes. Like vLLM, it documents them in the query if `in_query`."""
+    in_query: bool = False
+    changes: bool = False
+
+    @property
+    def method(self) -> str:
+        return "POST" if self.request or self.changes else "GET"
 
 
 _POST_ERRORS = (400, 404, 413, 429, 503)
@@ -72,8 +81,14 @@ ROUTES = (
         requests.DetokenizeRequest,
         errors=_POST_ERRORS,
     ),
-    Route("models", "/v1/models", "The names of the model.", replies.ModelList),
-    Route("model", "/v1/models/{model}", "One name.", replies.ModelCard, errors=(404,)),
+    Route(
+        "models",
+        "/v1/models",
+        "The names of the model and its adapters.",
+        replies.ModelList,
+        errors=(503,),
+    ),
+    Route("model", "/v1/models/{model}", "One name.", replies.ModelCard, errors=(404, 503)),
     Route(
         "health",
         "/health",
@@ -85,7 +100,7 @@ ROUTES = (
     Route(
         "ready",
         "/ready",
-        "Fails when /health does, and while the server shuts down.",
+        "Fails when /health does, and while requests would be refused.",
         replies.Status,
         errors=(503,),
         needs_key=False,
@@ -100,4 +115,58 @@ ROUTES = (
     ),
     Route("version", "/version", "Hotloop's version.", replies.Version),
     Route("openapi", "/openapi.json", "This document.", dict[str, Any]),
+)
+
+
+def _state(name: str, summary: str, response: Any) -> Route:
+    return Route(
+        name, f"/{name}", summary, response, errors=(400, 503), options=admin.Options, in_query=True
+    )
+
+
+def _switch(
+    name: str, summary: str, options: Any = admin.Options, response: Any = admin.Done
+) -> Route:
+    return replace(_state(name, summary, response), options=options, changes=True)
+
+
+def _posted(name: str, path: str, summary: str, options: Any, response: Any = admin.Done) -> Route:
+    errors = (400, 403, 404, 413, 503)
+    return Route(name, path, summary, response, errors=errors, options=options, changes=True)
+
+
+ADMIN_ROUTES = (
+    _switch("sleep", "Give the device's memory back.", admin.SleepOptions),
+    _switch("wake_up", "Take back the memory of these tags, or of all.", admin.WakeOptions),
+    _state("is_sleeping", "Whether any memory is asleep.", admin.Sleeping),
+    _switch("pause", "Stop generating.", admin.PauseOptions),
+    _switch("resume", "Undo /pause."),
+    _state("is_paused", "Whether generation is paused.", admin.Paused),
+    _switch("reset_prefix_cache", "Forget every cached prefix.", admin.ResetOptions, admin.Reset),
+    _posted("load_adapter", "/v1/load_lora_adapter", "Serve an adapter.", admin.LoadAdapter),
+    _posted("unload_adapter", "/v1/unload_lora_adapter", "Stop serving one.", admin.UnloadAdapter),
+    _state("weights_version", "How often the weights have changed.", admin.Weights),
+    _posted(
+        "reload_weights",
+        "/reload_weights",
+        "Read the weights from a folder.",
+        admin.Reload,
+        admin.Weights,
+    ),
+    _posted(
+        "init_transfer",
+        "/init_weight_transfer_engine",
+        "Join a trainer's process group.",
+        admin.InitTransfer,
+    ),
+    _posted(
+        "update_weights",
+        "/update_weights",
+        "Take tensors that the trainer broadcasts.",
+        admin.UpdateWeights,
+        admin.Weights,
+    ),
+    _switch("close_weight_transfer_engine", "Leave the trainer's process group."),
+    _switch("start_profile", "Start recording what --profiler-config describes."),
+    _switch("stop_profile", "Stop recording.", response=admin.Traces),
 )

@@ -23,6 +23,8 @@ def serve(source: EngineArgs | Remote, settings: Settings) -> None:
     """Returns after SIGTERM or SIGINT, once the requests in progress have ended."""
     if isinstance(source, EngineArgs) and not source.multiprocess:
         raise ConfigError("--no-multiprocess is not supported: the engine would stall the server")
+    if isinstance(source, EngineArgs):
+        settings.check_engine(source)
     log_to_stderr()
     allow_descriptors(_WANTED_DESCRIPTORS)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading, nothing needs draining

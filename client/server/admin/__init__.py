@@ -1,0 +1,1 @@
+"""The routes that change a running engine, for whoever holds the admin key."""
