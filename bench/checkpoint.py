@@ -67,9 +67,7 @@ def write_weights(shape: Shape, folder: Path, shard_bytes: int = SHARD_BYTES) ->
         if shards[-1] and sum(map(_bytes, shards[-1].values())) + _bytes(size) > shard_bytes:
             shards.append({})
         shards[-1][name] = size
-    values = np.random.default_rng(0).uniform(-WEIGHT_RANGE, WEIGHT_RANGE, CHUNK_BYTES // 2)
-    # A bfloat16 is the upper half of a float32.
-    chunk = (values.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()
+    chunk = _random_chunk(0)
     paths = []
     index: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
@@ -81,6 +79,28 @@ def write_weights(shape: Shape, folder: Path, shard_bytes: int = SHARD_BYTES) ->
         json.dumps({"metadata": metadata, "weight_map": index})
     )
     return paths
+
+
+def write_adapter(shape: Shape, folder: Path, rank: int, seed: int) -> None:
+    """Write a LoRA adapter for every matrix of every layer, as PEFT would."""
+    sizes: Sizes = {}
+    targets = set()
+    for name, size in shape.tensors().items():
+        if ".layers." in name and len(size) == 2:
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            sizes[f"{module}.lora_A.weight"] = (rank, size[1])
+            sizes[f"{module}.lora_B.weight"] = (size[0], rank)
+            targets.add(module.rpartition(".")[2])
+    folder.mkdir()
+    _write_shard(folder / "adapter_model.safetensors", sizes, _random_chunk(seed))
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": sorted(targets)}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def _random_chunk(seed: int) -> bytes:
+    values = np.random.default_rng(seed).uniform(-WEIGHT_RANGE, WEIGHT_RANGE, CHUNK_BYTES // 2)
+    # A bfloat16 is the upper half of a float32.
+    return (values.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()
 
 
 def _bytes(size: tuple[int, ...]) -> int:

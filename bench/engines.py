@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 from bench.shape import WEIGHT_RANGE
@@ -47,8 +48,10 @@ class BatchingEngine(Engine):
 
     package: str
     params_module: str
+    lora_module: str
 
     def __init__(self, model: str, device: str, settings: dict[str, Any]) -> None:
+        self.model = model
         self.llm = importlib.import_module(self.package).LLM(model=model, **settings)
         self.api = importlib.import_module(self.params_module)
 
@@ -56,11 +59,18 @@ class BatchingEngine(Engine):
         defaults = {"temperature": 0.0, "ignore_eos": True, "detokenize": False}
         return self.api.SamplingParams(max_tokens=length, **defaults | sampling)
 
+    def load_adapter(self, number: int, folder: str) -> Any:
+        adapter = importlib.import_module(self.lora_module).LoRARequest(str(number), number, folder)
+        self.llm.llm_engine.add_lora(adapter)
+        return adapter
+
     def generate(self, prompts: Prompts, lengths: Sequence[int], **sampling: Any) -> Batch:
+        """The requests take turns at `sampling["adapters"]`, if there are any."""
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        chosen = list(islice(cycle(sampling.pop("adapters", ())), len(prompts))) or None
         params = [self.params(length, **sampling) for length in lengths]
         start = time.perf_counter()
-        results = self.llm.generate(inputs, params, use_tqdm=False)
+        results = self.llm.generate(inputs, params, use_tqdm=False, lora_request=chosen)
         seconds = time.perf_counter() - start
         completions = [result.outputs[0] for result in results]
         cached = sum(result.num_cached_tokens or 0 for result in results)
@@ -80,7 +90,7 @@ class BatchingEngine(Engine):
 
 
 class Hotloop(BatchingEngine):
-    package = params_module = "hotloop"
+    package = params_module = lora_module = "hotloop"
 
     def __init__(self, model: str, device: str, settings: dict[str, Any]) -> None:
         super().__init__(model, device, {"device": device} | settings)
@@ -102,7 +112,7 @@ class Hotloop(BatchingEngine):
 
 
 class Vllm(BatchingEngine):
-    package, params_module = "vllm", "vllm.sampling_params"
+    package, params_module, lora_module = "vllm", "vllm.sampling_params", "vllm.lora.request"
 
     def describe(self) -> dict[str, Any]:
         config = self.llm.llm_engine.vllm_config

@@ -51,7 +51,7 @@ def _settings_for(
     name: str, names: list[str], shape: Shape, base: dict[str, Any], overrides: dict[str, Any]
 ) -> dict[str, Any]:
     workload = WORKLOADS[name]
-    needs: dict[str, Any] = {}
+    needs = dict(workload.settings)
     if workload.context > CONTEXT and "max_model_len" not in overrides:
         needs["max_model_len"] = min(LONG_CONTEXT, shape.max_positions)
     if workload.tokenizer:

@@ -3,13 +3,17 @@
 import itertools
 import random
 import statistics
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
+from bench.engines import BatchingEngine
 from bench.limits import Lengths
 from bench.results import Figure
+from bench.shape import Shape
 from bench.trial import Trial
 
 TEMPERATURE = 0.6
@@ -17,6 +21,7 @@ TOP_K_TOP_P: dict[str, Any] = {"top_k": 50, "top_p": 0.9}
 LONG_PROMPT, LONG_OUTPUT = 32_000, 64
 ARRIVALS_PER_SECOND = 20
 FIRST_TOKEN = "first token"
+ADAPTERS, ADAPTER_RANK = 8, 16
 
 
 def _record(**properties: Any) -> dict[str, Any]:
@@ -112,6 +117,24 @@ def structured(trial: Trial, repeats: int) -> list[Figure]:
     step, first = _decode64(trial, repeats, structured_outputs=schema)
     plain, _ = _decode64(trial, repeats)
     return [step, replace(plain, name="without it"), first]
+
+
+def with_adapters(
+    trial: Trial, repeats: int, *, measure: Callable[..., list[Figure]]
+) -> list[Figure]:
+    """A decode workload with its requests spread evenly over adapters, and then with none."""
+    from bench.checkpoint import write_adapter  # its imports would count towards `startup`
+
+    engine, adapters = cast(BatchingEngine, trial.engine), []
+    with tempfile.TemporaryDirectory(prefix="bench-adapters-") as scratch:
+        for number in range(1, ADAPTERS + 1):
+            folder = Path(scratch, str(number))
+            write_adapter(Shape.load(engine.model), folder, ADAPTER_RANK, seed=number)
+            adapters.append(engine.load_adapter(number, str(folder)))
+        step, first = measure(trial, repeats, adapters=adapters)
+    plain, plain_first = measure(trial, repeats)
+    without = replace(plain_first, name=f"{FIRST_TOKEN} without it")
+    return [step, replace(plain, name="without it"), first, without]
 
 
 def prefill(trial: Trial, repeats: int) -> list[Figure]:
@@ -211,9 +234,12 @@ class Workload:
     context: int = 2048
     """The most tokens that one of its requests holds."""
     tokenizer: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The engine arguments that it needs."""
 
 
 _BATCHING, _OURS = ("hotloop", "vllm"), ("hotloop",)
+_LORA = {"enable_lora": True, "max_loras": ADAPTERS, "max_lora_rank": ADAPTER_RANK}
 
 WORKLOADS = {
     "latency": Workload(
@@ -269,6 +295,22 @@ WORKLOADS = {
     ),
     "structured": Workload(
         "decode64 with a nested JSON schema and without", structured, 3, _OURS, 1280, tokenizer=True
+    ),
+    "lora": Workload(
+        "decode64 with eight rank-16 adapters and without",
+        partial(with_adapters, measure=_decode64),
+        engines=_BATCHING,
+        context=1280,
+        settings=_LORA,
+    ),
+    "lora_small": Workload(
+        "for CPUs: 16 requests, 32 in, 32 out, with eight rank-16 adapters and without",
+        partial(
+            with_adapters, measure=partial(decode, batch=16, prompt=32, output=32, unit="ms/step")
+        ),
+        engines=_OURS,
+        context=64,
+        settings=_LORA,
     ),
     "largest_batch": Workload(
         "max_num_seqs requests, 32 in, 32 out, penalties, 20 logprobs", largest_batch, 1, _OURS, 64

@@ -136,7 +136,7 @@ class AdapterCache:
 
     def _room(self) -> int:
         """How many may be in line. One more than fits lets an adapter be read as a slot drains."""
-        held = sum(e.slot is not None and bool(e.users or e.pinned) for e in self.cached)
+        held = sum(e.slot is not None and bool(e.users or e.wanted) for e in self.cached)
         return self._limits.max_cpu_loras + 1 - held
 
     def _fill_slots(self) -> None:

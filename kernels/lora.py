@@ -158,7 +158,7 @@ def _find(
     return pool + at, rank // TILE_R
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["directory"])  # or it would vary from layer to layer
 def _shrink(
     x: tl.tensor, pool: tl.tensor, directory: tl.tensor, members: tl.tensor, slots: tl.tensor,
     low: tl.tensor,
@@ -191,8 +191,9 @@ def _shrink(
 
     if EARLY:
         await_previous(PDL)
-    at = (item.to(tl.int64) * PARTS + part) * TILE_M * TILE_R + m[:, None] * TILE_R + r[None, :]
-    tl.store(low + at, total, step < steps)
+    if step < steps:
+        sums = low + (item.to(tl.int64) * PARTS + part) * TILE_M * TILE_R
+        tl.store(sums + m[:, None] * TILE_R + r[None, :], total)
 
 
 @triton.jit
@@ -202,16 +203,19 @@ def _fetch(
 ) -> tl.tensor:  # fmt: skip
     """[TILE_R, len(n)] of B.T, or zeros beyond the rank."""
     b = a + steps.to(tl.int64) * TILE_R * K
-    r = (step * TILE_R + tl.arange(0, TILE_R)).to(tl.int64)
-    return tl.load(b + r[:, None] * width + n[None, :], (n[None, :] < width) & (step < steps), 0.0)
+    r = step * TILE_R + tl.arange(0, TILE_R)[:, None]
+    inside = (r < steps * TILE_R) & (n[None, :] < width)
+    return tl.load(b + r.to(tl.int64) * width + n[None, :], inside, 0.0)
 
 
 @triton.jit
 def _summed(
-    low: tl.tensor, wanted: tl.tensor,
+    low: tl.tensor, steps: tl.tensor,
     PARTS: tl.constexpr, TILE_M: tl.constexpr, TILE_R: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    at = low + tl.arange(0, TILE_M)[:, None] * TILE_R + tl.arange(0, TILE_R)[None, :]
+    """One step's sums with their parts added, or zeros if the source has no steps."""
+    r = tl.arange(0, TILE_R)[None, :]
+    at, wanted = low + tl.arange(0, TILE_M)[:, None] * TILE_R + r, r < steps * TILE_R
     total = tl.load(at, wanted, 0.0)
     for part in tl.static_range(1, PARTS):
         total += tl.load(at + part * TILE_M * TILE_R, wanted, 0.0)
@@ -225,17 +229,17 @@ def _delta(
     TILE_R: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """b: the first step's weights, which were fetched early."""
-    values = _summed(low, steps > 0, PARTS, TILE_M, TILE_R)
+    values = _summed(low, steps, PARTS, TILE_M, TILE_R)
     total = tl.dot(values.to(b.dtype), b, input_precision="ieee")
     if STEPS > 1:
         for step in range(1, steps):
-            more = _summed(low + step * PARTS * TILE_M * TILE_R, steps > 0, PARTS, TILE_M, TILE_R)
+            more = _summed(low + step * PARTS * TILE_M * TILE_R, steps, PARTS, TILE_M, TILE_R)
             weights = _fetch(a, steps, step, n, width, K, TILE_R)
             total = tl.dot(more.to(b.dtype), weights, total, input_precision="ieee")
     return total
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["directory"])
 def _expand(
     low: tl.tensor, pool: tl.tensor, directory: tl.tensor, members: tl.tensor, slots: tl.tensor,
     y: tl.tensor, out: tl.tensor,

@@ -31,7 +31,7 @@ class LLM:
     def has_unfinished_requests(self):
         return False
 
-    def generate(self, prompts, params, use_tqdm):
+    def generate(self, prompts, params, use_tqdm, lora_request):
         if params[0].max_tokens == 256:
             raise MemoryError("no room")
         if params[0].max_tokens == 128:

@@ -35,12 +35,18 @@ class Shelf:
             self.references[adapter] = PeftModel.from_pretrained(self._base(), path).eval()
         return adapter
 
-    def check(self, llm, adapters, prompts=None, max_tokens=5, like=None, **options):
-        """Run one request for each adapter together, and compare each with peft."""
+    def generate(self, llm, adapters, prompts=None, max_tokens=5, on_error="raise", **options):
+        """Run one request for each adapter, all together."""
         prompts = prompts or [random_ids(9 + 7 * i, seed=i) for i in range(len(adapters))]
         options = {"temperature": 0, "ignore_eos": True, "logprobs": 3} | options
         params = SamplingParams(max_tokens=max_tokens, **options)
-        outputs = llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
+        return llm.generate(
+            prompts, params, lora_request=adapters, use_tqdm=False, on_error=on_error
+        )
+
+    def check(self, llm, adapters, *args, like=None, **options):
+        """Compare each request with what peft makes of its adapter, or of its entry in `like`."""
+        outputs = self.generate(llm, adapters, *args, **options)
         for adapter, output in zip(like or adapters, outputs, strict=True):
             assert_greedy(self.references[adapter], [output])
         return outputs

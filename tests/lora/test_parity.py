@@ -1,8 +1,12 @@
 """Each request's tokens and logprobs are peft's, whatever shares its batch."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
-from tests.engine.support import random_ids, start
+from tests.engine.support import logits_of, random_ids, start
 from tests.lora.support import EVERYTHING, PRODUCTS, Shelf
 from tests.support.checkpoints import SMOLLM, save_tiny
 
@@ -24,6 +28,7 @@ def test_a_mixed_batch_equals_peft(family, tmp_path):
         whole = shelf.save(target_modules=EVERYTHING)
         part = shelf.save(target_modules=["v_proj", "up_proj"], r=16)
     with start(shelf.model, enable_lora=True, max_loras=2, max_num_batched_tokens=32) as llm:
+        assert llm.add_lora(whole) and llm.add_lora(part)  # or they could miss the first batch
         shelf.check(llm, [whole, None, part, whole], prompt_logprobs=3)
         shelf.check(llm, [None, part, whole])
 
@@ -44,7 +49,8 @@ def test_a_mixed_batch_equals_peft(family, tmp_path):
     ids=str,
 )
 def test_options_mean_what_they_do_in_peft(shelf, llm, options):
-    shelf.check(llm, [shelf.save(**options), None])
+    llm.add_lora(adapter := shelf.save(**options))
+    shelf.check(llm, [adapter, None])
 
 
 @pytest.mark.parametrize("tie", [False, True])
@@ -63,7 +69,7 @@ def test_a_prefix_is_shared_within_an_adapter_and_never_across(shelf, llm):
         assert bool(output.num_cached_tokens) == cached
 
 
-@pytest.mark.parametrize("options", [{}, {"async_scheduling": False, "batch_invariant": True}])
+@pytest.mark.parametrize("options", [{}, {"async_scheduling": False}])
 def test_preemption_and_eviction_change_nothing(shelf, options):
     adapters = [shelf.save(target_modules=t) for t in (PRODUCTS, EVERYTHING, ["q_proj"], PRODUCTS)]
     small = {"num_gpu_blocks_override": 7, "block_size": 16, "max_model_len": 100}
@@ -74,10 +80,33 @@ def test_preemption_and_eviction_change_nothing(shelf, options):
         assert len(llm.list_loras()) == 2
 
 
+def test_on_an_fp8_base_an_adapter_is_as_near_to_peft_as_the_base_is(shelf):
+    adapter, prompt = shelf.save(target_modules=EVERYTHING), random_ids(60)
+    with start(shelf.model, enable_lora=True, quantization="fp8") as llm:
+        outputs = shelf.generate(llm, [adapter, None], [prompt] * 2, 1, prompt_logprobs=0)
+
+    def error(output, like):
+        truth = logits_of(shelf.references[like], prompt).log_softmax(1)
+        positions = zip(output.prompt_logprobs[1:], prompt[1:], truth, strict=False)
+        return sum(abs(entry[token].logprob - row[token]) for entry, token, row in positions)
+
+    assert error(outputs[0], adapter) < 2 * error(outputs[1], None) < error(outputs[0], None) / 2
+
+
 def test_smollm_equals_peft(tmp_path):
     shelf = Shelf(SMOLLM, tmp_path)
     adapter = shelf.save(spread=0.03, r=8)
     with start(SMOLLM, enable_lora=True, skip_tokenizer_init=False, max_model_len=64) as llm:
+        llm.add_lora(adapter)
         adapted, plain = shelf.check(llm, [adapter, None], ["The capital of France is"] * 2, 4)
     difference = adapted.outputs[0].cumulative_logprob - plain.outputs[0].cumulative_logprob
     assert abs(difference) > 0.05
+
+
+@pytest.mark.slow
+def test_the_example_serves_what_it_trained():
+    example = Path(__file__).parents[2] / "examples" / "lora.py"
+    done = subprocess.run([sys.executable, example], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    base, adapted = done.stdout.strip().splitlines()[-2:]
+    assert "Paris" in base and "well-kept secret" in adapted
