@@ -125,18 +125,17 @@ class LiveCalls:
         timeout: float = 60.0,
     ) -> Steps[None]:
         """Join a trainer's `WeightSender`. The replicas take the ranks from `rank_offset` up."""
-        join = _checked(
+        if world_size is None and isinstance(rank_offset, int):
+            world_size = rank_offset + self.config.data_parallel_size
+        yield _checked(
             live.JoinGroup,
             address=master_address,
             port=master_port,
             rank_offset=rank_offset,
-            world_size=2 if world_size is None else world_size,
+            world_size=world_size,
             backend=backend or ("nccl" if self.config.device.kind == "cuda" else "gloo"),
             timeout=timeout,
         )
-        if world_size is None:
-            join.world_size = rank_offset + self.config.data_parallel_size
-        yield join
 
     @control
     def receive_weights(
@@ -182,8 +181,14 @@ def _checked(kind: type[T], **fields: Any) -> T:
     types = {field.name: field.type for field in msgspec.structs.fields(kind)}  # type: ignore[arg-type]
     for name, value in fields.items():
         try:
-            fields[name] = msgspec.convert(msgspec.to_builtins(value), types[name])
-        except (msgspec.ValidationError, TypeError) as error:
+            fields[name] = msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=types[name])
+        except (
+            msgspec.MsgspecError,
+            TypeError,
+            ValueError,
+            OverflowError,
+            RecursionError,
+        ) as error:
             raise InvalidRequestError(name, f"{value!r} is not allowed: {error}") from None
     return kind(**fields)
 

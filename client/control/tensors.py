@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ def collect(named_tensors: Any) -> Named:
             problem = f"must be a dict or (name, tensor) pairs, got a {type(pair).__name__}"
             raise InvalidRequestError("named_tensors", problem)
         name, tensor = pair
+        if not name.isprintable():
+            raise InvalidRequestError("named_tensors", f"{name!r} is not a tensor's name")
         if torch is None or not isinstance(tensor, torch.Tensor):
             raise InvalidRequestError(name, f"must be a torch.Tensor, got {type(tensor).__name__}")
         if hasattr(tensor, "full_tensor"):
@@ -82,8 +85,9 @@ def batches(
     batch: list[live.Piece] = []
     room = _MESSAGE_BYTES
     for index, tensor in enumerate(tensors):
-        if (gpu := uuids.get(tensor.device)) and gpu in gpus:
-            batch.append(_handle(index, tensor, gpu))
+        gpu = uuids.get(tensor.device)
+        if gpu and gpu in gpus and (handle := _handle(index, tensor, gpu)):
+            batch.append(handle)
             if set(gpus) == {gpu}:
                 continue
         for part in tensor.contiguous().view(-1).view(torch.uint8).split(_MESSAGE_BYTES):
@@ -95,12 +99,16 @@ def batches(
     yield batch
 
 
-def _handle(index: int, tensor: Any, gpu: str) -> live.Handle:
+def _handle(index: int, tensor: Any, gpu: str) -> live.Handle | None:
     """What torch.multiprocessing would pickle."""
-    _, memory, size, start, counter, slot, event, is_needed = (
-        tensor.untyped_storage()._share_cuda_()
-    )
+    try:
+        _, memory, size, start, counter, slot, event, waits = (
+            tensor.untyped_storage()._share_cuda_()
+        )
+    except RuntimeError as error:  # as under the cudaMallocAsync allocator
+        warnings.warn(f"weights go through the host, as CUDA IPC failed: {error}", stacklevel=2)
+        return None
     stride, offset = list(tensor.stride()), tensor.storage_offset()
     return live.Handle(
-        index, gpu, stride, offset, memory, size, start, counter, slot, event or b"", is_needed
+        index, gpu, stride, offset, memory, size, start, counter, slot, event or b"", waits
     )

@@ -106,7 +106,9 @@ class WeightSender:
                     raise TimeoutError(f"the engine did not take part within {self._timeout:g} s")
             ours()
             result = answer.result(self._timeout)
-        except BaseException:
+        except BaseException as error:
+            if answer.done() and (cause := answer.exception()) not in (None, error):
+                error.add_note(f"The engine said: {cause}")
             # After a clean refusal, such as of a name, both ends are still in step.
             if not (self._group and answer.done() and self._store.add(READY, 0) == self._ready):
                 self.close()
