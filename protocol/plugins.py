@@ -4,7 +4,7 @@ import importlib.metadata
 import pkgutil
 import traceback
 
-from hotloop.protocol.errors import ConfigError, ErrorInfo
+from hotloop.protocol.errors import ConfigError, ErrorInfo, InvalidRequestError
 
 
 def installed(group: str) -> dict[str, str]:
@@ -32,6 +32,9 @@ def summary(error: BaseException) -> str:
 def describe(error: BaseException) -> ErrorInfo:
     """Like `ErrorInfo.of`, but sure to encode, whatever the exception's text is or does."""
     trace = _encodable("".join(traceback.format_exception(error)))
+    if type(error) is InvalidRequestError:
+        field, problem = _encodable(str(error.field)), _encodable(str(error.problem))
+        return ErrorInfo(type(error).__name__, problem, field)
     return ErrorInfo(type(error).__name__, _message(error), trace=trace)
 
 

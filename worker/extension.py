@@ -4,7 +4,7 @@ import difflib
 import inspect
 import os
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from hotloop.protocol.errors import ConfigError, InvalidRequestError
 from hotloop.protocol.plain import Packed, pack, unpack
 from hotloop.worker.export.manifest import Layout
 from hotloop.worker.export.saving import save
+from hotloop.worker.live.updates import load_named
 from hotloop.worker.models.base import CausalLM
 from hotloop.worker.weight_watch import WeightWatch
 
@@ -119,7 +120,13 @@ class Extension:
         return view
 
     def _load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        raise NotImplementedError
+        """A list is checked whole. An iterator may reuse a buffer, so it is taken pair by pair."""
+        pairs = weights.items() if isinstance(weights, Mapping) else weights
+        names: set[str] = set()
+        for batch in ([pair] for pair in pairs) if isinstance(pairs, Iterator) else [pairs]:
+            names.update(written := load_named(self._worker.runner.model, batch))
+            self._loaded.update(written)
+        return names
 
 
 def _view_class(name: str | None) -> tuple[type[WorkerView], list[str]]:

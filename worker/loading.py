@@ -24,7 +24,10 @@ def load_model(config: EngineConfig, arenas: arena.Arenas) -> tuple[CausalLM, in
     tensors = open_source(model, config)
     fp8.convert(model, config, tensors)
     size = arena.materialize(model, model_dtype(config), arenas, "weights")
-    _fill(model, tensors)
+    if tensors is None:
+        weights.draw_weights(model)
+    else:
+        weights.load_weights(model, tensors)
     prepare(model, config)
     return model, size
 
@@ -38,11 +41,6 @@ def prepare(model: nn.Module, config: EngineConfig) -> None:
             module.fixed_order = config.batch_invariant
 
 
-def refill(model: CausalLM, config: EngineConfig) -> None:
-    """Read the weights again in place, from `config.model.folder` in `config.load_format`."""
-    _fill(model, open_source(model, config))
-
-
 def open_source(model: CausalLM, config: EngineConfig) -> dict[str, Stored] | None:
     """The stored tensors, or None for dummy weights. This writes nothing."""
     load_format, options = config.load_format, config.loader_options
@@ -54,10 +52,3 @@ def open_source(model: CausalLM, config: EngineConfig) -> dict[str, Stored] | No
     if load_format != "safetensors" and (load_format != "auto" or manifest.exists()):
         return open_saved(manifest, load_format, options, layout)
     return list_tensors(Path(config.model.folder), model.prefix)
-
-
-def _fill(model: CausalLM, tensors: dict[str, Stored] | None) -> None:
-    if tensors is None:
-        weights.draw_weights(model)
-    else:
-        weights.load_weights(model, tensors)

@@ -82,12 +82,11 @@ class LogitsProcessor:
 
 class Processors:
     def __init__(self, config: EngineConfig, state: RowState) -> None:
-        self.loaded = True
         self.failures: dict[int, ErrorInfo] = {}
         """By row: why a request of this step gets no token. Each step has a new dict."""
         self._state = state
         self._processors = _load(config, state.tokens.device)
-        self._drafts = config.speculation.num_speculative_tokens if config.speculation else 0
+        self._drafts = config.most_drafts
         self._options: dict[int, dict[int, Any] | ErrorInfo] = {}
         """For each row with `extra_args`: its options by processor, or why it is refused."""
         self._drawn: list[int] = []

@@ -238,7 +238,8 @@ def test_only_the_indexed_weights_of_a_usable_hub_model_are_fetched(sharded, tmp
 
     def download(name, allow_patterns, **options):
         for file in allow_patterns:
-            shutil.copy(tmp_path / file, cache)
+            if (tmp_path / file).exists():  # as the Hub passes over a pattern that matches nothing
+                shutil.copy(tmp_path / file, cache)
         return cache
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)

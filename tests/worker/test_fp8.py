@@ -98,7 +98,7 @@ def test_quantization_is_honoured_if_only_the_config_claims_fp8(tmp_path):
     assert_close(saved.reference, saved.save(), quantization="fp8")
 
 
-@pytest.mark.parametrize("scales", [None, torch.ones(3, 3), torch.ones(192, 2)])
+@pytest.mark.parametrize("scales", [None, torch.ones(3, 3), torch.ones(192, 3)])
 def test_missing_or_unusual_scales_are_named(scales, tmp_path):
     saved, name = Checkpoint(tmp_path, **SIZES), "layers.0.self_attn.o_proj.weight"
     saved.tensors[f"model.{name}"] = torch.zeros(192, 192, dtype=FP8)
