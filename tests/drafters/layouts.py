@@ -48,6 +48,13 @@ def drawn(module):
     return randomize(module, SIZE, seed=1)
 
 
+def drawn_eagle(config, bias):
+    """Nothing normalizes its states, which must not grow with each draft if 16 bits are to do."""
+    reference = drawn(references.Eagle(config, bias))
+    reference.fc.weight.data *= 0.25
+    return reference
+
+
 def small_model(family, **settings):
     model = drawn(tiny_model(family, **settings))
     reference, tensors = references.SmallModel(model), model.state_dict()
@@ -57,7 +64,7 @@ def small_model(family, **settings):
 def eagle():
     """yuhuili/EAGLE-*: a Llama's config, an unannounced bias, the target's embedding in fp16."""
     target, config = tiny_model(), tiny_config(num_hidden_layers=1, max_position_embeddings=32)
-    reference = drawn(references.Eagle(config, bias=True))
+    reference = drawn_eagle(config, bias=True)
     reference.embed_tokens = target.model.embed_tokens
     tensors = reference.state_dict()
     tensors["embed_tokens.weight"] = tensors["embed_tokens.weight"].half()
@@ -69,7 +76,7 @@ def eagle():
 def eagle_for_qwen():
     """Biased attention, two layers, and an embedding that is not the target's."""
     config = tiny_config("qwen2", num_key_value_heads=4)
-    reference = drawn(references.Eagle(config, bias=False))
+    reference = drawn_eagle(config, bias=False)
     saved = config.to_dict() | {"architectures": ["Qwen2ForCausalLM"], "bias": False}
     return Pair("eagle", tiny_model("qwen2"), reference, saved, reference.state_dict())
 
