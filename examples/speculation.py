@@ -4,9 +4,9 @@ from hotloop import LLM, SamplingParams
 
 TEXT = (
     "The train to Paris leaves at nine in the morning. Passengers should arrive at the station "
-    "thirty minutes early, and keep their tickets until the end of the journey."
+    "thirty minutes early, and keep thier tickets until the end of the journey."
 )
-messages = [{"role": "user", "content": f"Repeat this text, but change nine to ten:\n\n{TEXT}"}]
+messages = [{"role": "user", "content": f"Correct the spelling:\n\n{TEXT}"}]
 speculation = {"method": "ngram", "num_speculative_tokens": 4}
 
 with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", speculative_config=speculation) as llm:

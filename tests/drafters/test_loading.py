@@ -176,16 +176,28 @@ def test_a_drafter_follows_the_target_s_embedding_and_head_and_holds_no_copy(
 ):
     pair = make(method)
     with watching() as proposals, start(**pair.save(tmp_path)) as llm, torch.no_grad():
-        drafter, target, size = loaded[0]
-        for ours, theirs in (
-            (target.embedding, pair.target.model.embed_tokens),
-            (target.head, pair.target.lm_head),
-        ):
-            ours.weight.copy_(theirs.weight.copy_(theirs.weight.flip(0)))
+        drafter, _, size = loaded[0]
+        weights = pair.target.state_dict()
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            weights[name].copy_(weights[name].flip(0))
+        llm.update_weights(weights)
         run(llm, [random_ids(5)], [0], 4)
     assert_drafts(pair, proposals)
     assert not any(weight.shape == (VOCAB, SIZE) for weight in drafter.parameters())
     assert size == sum(tensor.nbytes for tensor in (*drafter.parameters(), *drafter.buffers()))
+
+
+@pytest.mark.parametrize("layout", ["draft_model", "eagle3", "medusa-vllm"])
+def test_a_drafter_outlives_the_deepest_sleep(layout, tmp_path):
+    pair, prompts = make(layout), [random_ids(20)]
+    with watching() as proposals, start(**pair.save(tmp_path), enable_sleep_mode=True) as llm:
+        before = run(llm, prompts, [30], 6)
+        llm.sleep(2)
+        llm.wake_up()
+        llm.reload_weights()
+        proposals.clear()
+        assert run(llm, prompts, [30], 6) == before
+    assert_drafts(pair, proposals)
 
 
 @pytest.mark.parametrize(
