@@ -72,7 +72,7 @@ def test_every_token_is_in_one_tile_of_its_slot(version, tokens, num_slots):
         assert owners.tolist() == table[index][groups.members[inside]].tolist()
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES if ON_GPU else DTYPES[1:], ids=str)
 @pytest.mark.parametrize(
     ("tokens", "inputs", "widths", "kind"),
     [

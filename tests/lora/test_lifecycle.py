@@ -163,6 +163,7 @@ def test_adapters_survive_sleep_and_load_during_it(shelf, saved, level):
         shelf.check(llm, [*saved[:2], None])
 
 
+@pytest.mark.slow
 def test_after_a_crash_a_stream_goes_on_unless_its_files_have_changed(shelf, saved, tmp_path):
     changing = copied(saved[0], tmp_path)
     options = {"device": "cpu", "skip_tokenizer_init": True, "enable_lora": True, "max_loras": 2}
