@@ -26,8 +26,8 @@ with LLM(
     options.model, enable_sleep_mode=True, max_model_len=64, kv_cache_memory_bytes=2**27
 ) as llm:
     for step in range(options.steps):
-        params = SamplingParams(n=32, max_tokens=6, ignore_eos=True, logprobs=0, seed=100 * step)
-        (rollout,) = llm.generate("The sign on the door said:", params, use_tqdm=False)
+        params = SamplingParams(n=16, max_tokens=6, ignore_eos=True, logprobs=0, seed=100 * step)
+        (rollout,) = llm.generate("The sign said:", params, use_tqdm=False)
         llm.sleep(level=2)  # The trainer has the memory now, and will send every weight back.
 
         prompt, samples = rollout.prompt_token_ids, rollout.outputs

@@ -83,6 +83,24 @@ def test_pause_resume_resume_on_two_replicas_with_one_busy(pair, old, mode):
     assert len(tokens) == 200 and tokens[:8] == greedy(old, PROMPT, 8)
 
 
+@pytest.mark.slow
+def test_a_sample_resumed_after_a_crash_keeps_its_tokens_versions(tiny_llama, new, tmp_path):
+    new.save_pretrained(tmp_path)
+    with start(tiny_llama, multiprocess=True) as llm:
+        engine = llm.llm_engine
+        engine.add_request("a", PROMPT, SamplingParams(max_tokens=450, ignore_eos=True))
+        while not engine.step():
+            pass
+        llm.pause_generation("keep")
+        made = llm.get_stats().generated_tokens
+        llm.reload_weights(tmp_path)
+        core_of(llm).kill()
+        llm.resume_generation()
+        versions = drain(engine)[-1].outputs[0].weights_versions
+        assert made < 450 and versions == [0] * made + [1] * (450 - made)
+        assert_serves(llm, new, version=1)
+
+
 def test_a_trainer_broadcasts_to_every_replica(pair, old, new):
     def listening():
         processes = [psutil.Process(pid) for pid in (None, *(core_of(pair, r).pid for r in (0, 1)))]
