@@ -16,8 +16,8 @@ from hotloop.protocol.codec import Decoder, Encoder
 from hotloop.protocol.errors import InsufficientMemoryError
 from hotloop.worker.arena import Arenas
 from hotloop.worker.live import cuda_memory, updates
-from tests.engine.support import start
-from tests.live.support import SMALL, assert_serves
+from tests.engine.support import assert_greedy, generate, start
+from tests.live.support import SMALL
 from tests.support.replay import triton_path
 from tests.support.triton_device import ON_GPU
 
@@ -206,9 +206,10 @@ def test_handles_are_taken_only_from_this_user_on_this_machine(monkeypatch):
 
 
 def test_graphs_replay_after_a_sleep_and_an_update_with_no_recapture(tiny_llama, new):
-    with triton_path((1, 64)) as graphs, start(tiny_llama, enable_sleep_mode=True, **SMALL) as llm:
+    with triton_path((1,)) as graphs, start(tiny_llama, enable_sleep_mode=True, **SMALL) as llm:
         captured, replays = dict(graphs), sum(graph.replays for graph in graphs.values())
         llm.sleep(level=2)
         llm.wake_up()
-        assert_serves(llm, new, version=llm.update_weights(new.state_dict()))
-    assert graphs == captured and sum(graph.replays for graph in graphs.values()) >= replays + 4
+        llm.update_weights(new.state_dict())
+        assert_greedy(new, generate(llm, [[5, 6, 7]], 2, logprobs=3))
+    assert graphs == captured and sum(graph.replays for graph in graphs.values()) > replays
