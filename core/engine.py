@@ -44,7 +44,7 @@ class EngineCore:
             replica,
         )
         self._has_tokenizer = not args.skip_tokenizer_init
-        self.depth = 2 if self.config.async_scheduling else 1
+        self.depth = self.config.parallel.pipeline + self.config.async_scheduling
         self.in_flight: deque[tuple[Batch, StepFuture]] = deque()
         self._deltas: Outbox = defaultdict(list)
         self._replies: list[tuple[bytes, messages.CoreMessage]] = []

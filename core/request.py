@@ -95,4 +95,6 @@ class Run:
     published: int = 0
     """Leading tokens whose blocks have been offered to the prefix cache."""
     outlook: "Outlook | None" = None
+    drew: bool = False
+    """In a pipeline, whether it has drawn a token that the first stage has to be told."""
     ended: bool = False

@@ -9,8 +9,10 @@ from hotloop.protocol.config import (
     KVGroup,
     LoRAConfig,
     ModelInfo,
+    ParallelConfig,
 )
 from hotloop.protocol.errors import ConfigError
+from hotloop.protocol.experts import EPLBConfig
 
 _LARGE_GPU_BYTES = 70 * 2**30
 _DTYPES: dict[str | None, DTypeName] = {
@@ -77,6 +79,9 @@ def resolve_config(
         max_logprobs=vocab if args.max_logprobs == -1 else min(args.max_logprobs, vocab),
         lora=_lora(args),
         speculation=args.speculative_config,
+        parallel=_parallel(args, model),
+        kv_transfer=args.kv_transfer_config,
+        kv_offloading_bytes=int((args.kv_offloading_size or 0) * 2**30),
         enable_sleep_mode=args.enable_sleep_mode,
         worker_extension_cls=args.worker_extension_cls,
         logits_processors=tuple(args.logits_processors or ()),
@@ -89,6 +94,33 @@ def _lora(args: EngineArgs) -> LoRAConfig | None:
     if not args.enable_lora:
         return None
     return LoRAConfig(args.max_loras, args.max_lora_rank, args.max_cpu_loras or args.max_loras)
+
+
+def _parallel(args: EngineArgs, model: ModelInfo) -> ParallelConfig:
+    if args.eplb_config and not args.enable_eplb:
+        raise ConfigError("eplb_config needs enable_eplb=True")
+    if args.enable_eplb and not args.enable_expert_parallel:
+        raise ConfigError("enable_eplb needs enable_expert_parallel=True")
+    eplb = (args.eplb_config or EPLBConfig()) if args.enable_eplb else None
+    stages = _stages(args, model.num_layers)
+    return ParallelConfig(args.tensor_parallel_size, stages, args.enable_expert_parallel, eplb)
+
+
+def _stages(args: EngineArgs, layers: int) -> tuple[int, ...]:
+    count, given = args.pipeline_parallel_size, args.pipeline_layer_partition
+    if count > layers:
+        raise ConfigError(
+            f"pipeline_parallel_size={count} is more than the model's {layers} layers; "
+            f"use 1 to {layers}"
+        )
+    if given is not None and (len(given), sum(given)) != (count, layers):
+        raise ConfigError(
+            f"pipeline_layer_partition={given} must have pipeline_parallel_size={count} numbers "
+            f"that add up to the model's {layers} layers"
+        )
+    # The last stage also runs the output head, so the earlier ones take the remainder.
+    even = [layers // count + (stage < layers % count) for stage in range(count)]
+    return tuple(given or even) if count > 1 else ()
 
 
 def _dtype(args: EngineArgs, model: ModelInfo, gpu: bool) -> DTypeName:

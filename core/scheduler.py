@@ -8,6 +8,7 @@ from hotloop.core.batch import Batch
 from hotloop.core.drafting import Drafting
 from hotloop.core.kv_manager import KVManager, Prefix
 from hotloop.core.metrics import Metrics
+from hotloop.core.pipeline import Pipeline
 from hotloop.core.request import Request, Run
 from hotloop.core.stats import Totals
 from hotloop.core.waiting import WaitingQueue
@@ -24,6 +25,7 @@ class Scheduler:
         self.totals = Totals()
         self.metrics = Metrics(config.max_model_len)
         self.drafting = Drafting(config, self.kv, self.metrics) if config.speculation else None
+        self.pipeline = Pipeline(config.parallel.pipeline) if config.parallel.stages else None
         self.requests: dict[tuple[bytes, int], Request] = {}
         self.waiting = WaitingQueue()
         self.running: list[Run] = []
@@ -71,6 +73,8 @@ class Scheduler:
             self._admit_waiting(batch)
         if self.drafting and batch.sampled:
             self.drafting.extend(batch)
+        if self.pipeline:
+            self.pipeline.feed(batch)
         return batch if batch.plan.rows else None
 
     def reset_prefix_cache(self, reset_running_requests: bool) -> bool:
@@ -94,8 +98,8 @@ class Scheduler:
     def _continue_running(self, batch: Batch) -> None:
         # Preemption shortens the list from its end, so it never takes a run already in the batch,
         # whose blocks may have been published on the strength of this step.
-        for run in self.running:
-            if not batch.budget:
+        for run in self.pipeline.turn(self.running) if self.pipeline else self.running:
+            if not batch.budget or run.ended:
                 return
             if run.length < run.request.max_len:  # or else its last token is in flight
                 self._schedule(run, batch)

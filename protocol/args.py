@@ -10,8 +10,12 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 
 from hotloop.protocol.errors import ConfigError, UnknownArgumentError
+from hotloop.protocol.experts import EPLBConfig
+from hotloop.protocol.transfer import KVTransferConfig
 
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
+Ranks = Annotated[int, msgspec.Meta(ge=1, le=256)]
+Backend = Literal["uni", "mp", "ray", "external_launcher"]
 DType = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "tempered_logprobs"]
 SchedulingPolicy = Literal["fcfs", "priority"]
@@ -114,9 +118,24 @@ class EngineArgs:
         None, "Classes that edit logits, each as MODULE:NAME, beside those of installed plugins."
     )
     io_processor_plugin: str | None = _arg(None, "The plugin that converts inputs and outputs.")
-    tensor_parallel_size: Literal[1] = _arg(1, "The number of GPUs that share the model.")
-    data_parallel_size: Annotated[int, msgspec.Meta(ge=1, le=256)] = _arg(
-        1, "The number of replicas: one GPU each, or a share of the CPU's cores."
+    tensor_parallel_size: Ranks = _arg(1, "The number of ranks that share each layer.")
+    pipeline_parallel_size: Ranks = _arg(1, "The number of stages that share the layers.")
+    pipeline_layer_partition: list[Positive] | None = _arg(
+        None, "The number of layers in each stage. By default they are split evenly."
+    )
+    distributed_executor_backend: Backend | None = _arg(
+        None, "What runs the ranks: by default uni for one rank and mp for several."
+    )
+    data_parallel_size: Ranks = _arg(
+        1, "The number of replicas, each with its own GPUs or a share of the CPU's cores."
+    )
+    data_parallel_backend: Literal["mp", "ray"] = _arg("mp", "What places the replicas.")
+    enable_expert_parallel: bool = _arg(False, "Give each rank of every replica whole experts.")
+    enable_eplb: bool = _arg(False, "Move experts between ranks to even out their load.")
+    eplb_config: EPLBConfig | None = _arg(None, "How experts are balanced.")
+    kv_transfer_config: KVTransferConfig | None = _arg(None, "The KV connector and its settings.")
+    kv_offloading_size: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = _arg(
+        None, "GiB of host memory for KV blocks that the device has evicted."
     )
     max_restarts: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = _arg(
         20, "How often a replica is restarted. Ten minutes without a crash reset the count."

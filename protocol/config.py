@@ -12,6 +12,8 @@ from hotloop.protocol.args import (
     SchedulingPolicy,
     SpeculativeConfig,
 )
+from hotloop.protocol.experts import EPLBConfig
+from hotloop.protocol.transfer import KVTransferConfig
 
 DTypeName = Literal["bfloat16", "float16", "float32"]
 
@@ -87,6 +89,24 @@ class LoRAConfig(msgspec.Struct, frozen=True):
     max_cpu_loras: int
 
 
+class ParallelConfig(msgspec.Struct, frozen=True):
+    """One replica's ranks. Rank r is number `r % tensor` of stage `r // tensor`."""
+
+    tensor: int = 1
+    stages: tuple[int, ...] = ()
+    """The number of layers in each stage; empty without a pipeline."""
+    expert: bool = False
+    eplb: EPLBConfig | None = None
+
+    @property
+    def pipeline(self) -> int:
+        return len(self.stages) or 1
+
+    @property
+    def size(self) -> int:
+        return self.tensor * self.pipeline
+
+
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     """The resolved settings, passed explicitly and returned to clients in the handshake."""
 
@@ -115,6 +135,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     """Never more than the vocabulary, and never -1."""
     lora: LoRAConfig | None = None
     speculation: SpeculativeConfig | None = None
+    parallel: ParallelConfig = ParallelConfig()
+    kv_transfer: KVTransferConfig | None = None
+    kv_offloading_bytes: int = 0
     enable_sleep_mode: bool = False
     worker_extension_cls: str | None = None
     logits_processors: tuple[str, ...] = ()
@@ -127,6 +150,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def most_drafts(self) -> int:
         return self.speculation.num_speculative_tokens if self.speculation else 0
+
+    def layers_of(self, stage: int) -> range:
+        counts = self.parallel.stages or (self.model.num_layers,)
+        return range(sum(counts[:stage]), sum(counts[: stage + 1]))
 
     @property
     def block_size(self) -> int:

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from hotloop.protocol import extend, live, lora
+from hotloop.protocol import experts, extend, live, lora, transfer
 from hotloop.protocol.codec import Message
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import ErrorInfo
@@ -95,10 +95,12 @@ class StopProfile(Message):
 
 Profiling = StartProfile | StopProfile
 Operation = (ResetPrefixCache | GetStats | GetMetrics | Profiling) | (
-    lora.Operation | live.Operation | extend.Operation
+    lora.Operation | live.Operation | extend.Operation | experts.Operation
 )
 """What a client asks of a core."""
-WorkerOperation = Profiling | lora.WorkerOperation | live.WorkerOperation | extend.Operation
+WorkerOperation = (Profiling | lora.WorkerOperation | live.WorkerOperation | extend.Operation) | (
+    experts.WorkerOperation | transfer.WorkerOperation
+)
 """What a core asks of its workers."""
 
 
@@ -191,7 +193,9 @@ class EngineStats(msgspec.Struct, frozen=True, tag=True):
     preemptions: int
 
 
-CallResult = bool | str | EngineStats | Measures | lora.Result | live.Result | extend.Result | None
+CallResult = (bool | str | EngineStats | Measures | None) | (
+    lora.Result | live.Result | extend.Result | experts.Result | transfer.Result
+)
 
 
 class Reply(Message):

@@ -38,6 +38,14 @@ class BlockWrite(msgspec.Struct, array_like=True):
     blocks: list[int]
 
 
+class Feed(msgspec.Struct, array_like=True):
+    """A row's tokens from `start` on, which the last stage of a pipeline drew or drafted."""
+
+    row: int
+    start: int
+    tokens: list[int]
+
+
 class PromptScore(msgspec.Struct, array_like=True):
     """Report the logprobs of the `count` prompt tokens from position `start` on.
 
@@ -74,6 +82,7 @@ class StepPlan(msgspec.Struct):
     block_writes: list[BlockWrite] = []
     """No two of them cover the same cell."""
     prompt_scores: list[PromptScore] = []
+    feeds: list[Feed] = []
 
 
 class Masks(msgspec.Struct):

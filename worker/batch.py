@@ -27,6 +27,8 @@ class Batch:
     """Indices of the only tokens whose final hidden states are needed."""
     taps: Sequence[tuple[int, Tensor]] = ()
     """Where to copy the inputs of some layers, [tokens, hidden_size] each."""
+    received: Tensor | None = None
+    """[tokens, hidden_size]: the residual stream from the previous stage of a pipeline."""
 
     def attend(self, layer: int, qkv: Tensor, transform: HeadTransform, scale: float) -> Tensor:
         """Cache a layer's keys and values, then attend. Returns [tokens, heads * head_size]."""

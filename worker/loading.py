@@ -13,14 +13,17 @@ from hotloop.worker.export.opening import open_saved
 from hotloop.worker.models.base import CausalLM
 from hotloop.worker.models.layers import Linear
 from hotloop.worker.models.rotary import Rotary
+from hotloop.worker.parallel.group import Ranks
+from hotloop.worker.parallel.sharding import shard
 from hotloop.worker.tensor_files import Stored, list_tensors
 
 
-def load_model(config: EngineConfig, arenas: arena.Arenas) -> tuple[CausalLM, int]:
+def load_model(config: EngineConfig, arenas: arena.Arenas, ranks: Ranks) -> tuple[CausalLM, int]:
     """Returns the model and the bytes that it takes."""
     hf_config = config.model.hf_config
     family = models.family_of(hf_config)
     model = family(hf_config, range(config.model.num_layers), config.max_model_len)
+    shard(model, config, ranks)
     tensors = open_source(model, config)
     fp8.convert(model, config, tensors)
     size = arena.materialize(model, model_dtype(config), arenas, "weights")

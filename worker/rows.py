@@ -55,6 +55,9 @@ class Rows:
         for write in plan.block_writes:
             at = (write.group, write.row, write.start)
             self._tables.write(self.state.block_tables, at, write.blocks)
+        for feed in plan.feeds:
+            self._tables.write(self.state.tokens, (feed.row, feed.start), feed.tokens)
+            self._tables.write(self.state.computed, (feed.row,), [feed.start])
 
     def mask(self, masks: Masks) -> None:
         """Replace some rows' allowed tokens, in stream order and without waiting for the device."""

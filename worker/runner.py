@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from hotloop.protocol.config import EngineConfig
@@ -18,6 +19,7 @@ from hotloop.worker.inputs import Inputs
 from hotloop.worker.kv_cache import KVCache
 from hotloop.worker.logprobs import Scores, download
 from hotloop.worker.overlay import Overlay
+from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.passes import BatchSize, head_layouts
 from hotloop.worker.sampler import Sampler
 
@@ -55,20 +57,28 @@ class Runner:
     draft_share = 0.0
     """As in `MemoryReport`."""
     drafter_bytes = 0
+    taps: tuple[int, ...] = ()
+    """The layers whose inputs a drafter reads."""
 
-    def __init__(self, config: EngineConfig, overlay: Overlay, arenas: Arenas) -> None:
+    def __init__(
+        self, config: EngineConfig, overlay: Overlay, arenas: Arenas, ranks: Ranks
+    ) -> None:
         self.config, self.overlay, self.model = config, overlay, overlay.model
-        self.arenas, self.device = arenas, arenas.device
+        self.arenas, self.ranks, self.device = arenas, ranks, arenas.device
         self._layouts = head_layouts(config, self.model.shape)
         self.inputs = Inputs(config, self._layouts, self.device)
         self.sampler = Sampler(config, overlay, self.inputs)
         self.graphs = Graphs()
-        self.cache = KVCache(config.kv_groups, self._layouts, 1, arenas)
+        self._groups = tuple(
+            replace(group, layers=tuple(x for x in group.layers if x in self.model.stage))
+            for group in config.kv_groups
+        )
+        self.cache = KVCache(self._groups, self._layouts, 1, arenas)
         self._plan = StepPlan()
         self._prompt_scores: list[list[Scores]] = []
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self.cache = KVCache(self.config.kv_groups, self._layouts, num_blocks, self.arenas)
+        self.cache = KVCache(self._groups, self._layouts, num_blocks, self.arenas)
 
     @property
     def caches(self) -> list[KVCache]:
@@ -81,15 +91,16 @@ class Runner:
             for variant in self.overlay.variants:
                 self.overlay.forward(self._batch(self.inputs.least_size(tokens)), variant)
 
+    def exercise_sampling(self, sizes: list[int]) -> None:
+        self.draw(1, {0: 1})
+        for count in sizes:
+            hidden = self.sampler.hidden.new_zeros(count, self.model.shape.hidden_size)
+            self.overlay.logits(hidden, self.inputs.sampled_rows.new_zeros(count))
+
     def graph_functions(self) -> dict[Hashable, Callable[[], object]]:
         """One for each padded forward pass, keyed by its size, and one for each sampled count."""
-        functions: dict[Hashable, Callable[[], object]] = {}
-        for size in self.inputs.graph_batches():
-            for variant in self.overlay.variants:
-                functions[size, variant] = partial(self._forward_all, size, variant)
-            if size.tokens <= self.inputs.max_sampled:
-                functions[size.tokens] = partial(self.draw, size.tokens)
-        return functions
+        counts = [size for size in self.config.graph_sizes if size <= self.inputs.max_sampled]
+        return self._forward_functions() | {n: partial(self.draw, n) for n in reversed(counts)}
 
     def capture_graphs(self) -> None:
         self.graphs.capture(self.graph_functions())
@@ -116,14 +127,20 @@ class Runner:
         if count and (tops or edited or not self.graphs.replay(self.inputs.graph_size(count))):
             scores = self.draw(count, tops, edited)
         tokens, drafts = download(self.sampler.tokens[:count]), self._propose(plan)
-        done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        failures = self.sampler.processors.failures
+        failures, done = self.sampler.processors.failures, self._event()
         return PendingStep(tokens, list(tops), scores, self._prompt_scores, drafts, failures, done)
 
     def draw(
         self, count: int, tops: dict[int, int] | None = None, edited: bool = False
     ) -> list[Scores]:
         return self.sampler.draw(count, tops, edited)
+
+    def _event(self) -> torch.cuda.Event | None:
+        return torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+
+    def _forward_functions(self) -> dict[Hashable, Callable[[], object]]:
+        keys = itertools.product(self.inputs.graph_batches(), self.overlay.variants)
+        return {key: partial(self._forward_all, *key) for key in keys}
 
     def _propose(self, plan: StepPlan) -> list[Tensor]:
         return []

@@ -5,10 +5,19 @@ from hotloop.worker.arena import Arenas
 from hotloop.worker.lora.overlay import LoRAOverlay
 from hotloop.worker.models.base import CausalLM
 from hotloop.worker.overlay import Overlay
+from hotloop.worker.parallel.group import Ranks
+from hotloop.worker.parallel.pipeline import EarlyStage, SpeculativeStage, Stage
 from hotloop.worker.runner import Runner
 from hotloop.worker.speculation.runner import SpeculativeRunner
 
 
-def make_runner(config: EngineConfig, model: CausalLM, arenas: Arenas) -> Runner:
+def make_runner(config: EngineConfig, model: CausalLM, arenas: Arenas, ranks: Ranks) -> Runner:
     overlay = LoRAOverlay(model, config, arenas) if config.lora else Overlay(model)
-    return (SpeculativeRunner if config.speculation else Runner)(config, overlay, arenas)
+    kind: type[Runner]
+    if not ranks.is_last:
+        kind = EarlyStage
+    elif not ranks.is_first:
+        kind = SpeculativeStage if config.speculation else Stage
+    else:
+        kind = SpeculativeRunner if config.speculation else Runner
+    return kind(config, overlay, arenas, ranks)

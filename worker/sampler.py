@@ -11,6 +11,7 @@ from hotloop.kernels.row_state import RowState
 from hotloop.kernels.rules import apply_rules
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.plan import PromptScore
+from hotloop.worker.device import model_dtype
 from hotloop.worker.inputs import Inputs
 from hotloop.worker.logprobs import Scores, score, upload
 from hotloop.worker.overlay import Overlay
@@ -28,7 +29,7 @@ class Sampler:
         self._overlay, self._state, self._mode = overlay, state, config.logprobs_mode
         self.processors = Processors(config, state)
         self._rows, self._behind = rows, inputs.behind
-        self.hidden = model.norm.weight.new_zeros(len(rows), model.shape.hidden_size)
+        self.hidden = rows.new_zeros(len(rows), model.shape.hidden_size, dtype=model_dtype(config))
         """The input: one hidden state for each of `rows`."""
         self.tokens = torch.zeros_like(rows)
         """The output."""

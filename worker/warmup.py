@@ -68,10 +68,7 @@ def compile_kernels(runner: Runner) -> list[object]:
         inputs.tables[name].zero_()
     with runtime.compile_only() as compiled:
         inputs.stage(made_up_step(config, [1]))
-        runner.draw(1, {0: 1})
-        for count in _powers_of_two(SLICE):
-            hidden = runner.sampler.hidden.new_zeros(count, runner.model.shape.hidden_size)
-            runner.overlay.logits(hidden, inputs.sampled_rows.new_zeros(count))
+        runner.exercise_sampling(_powers_of_two(SLICE))
         runner.exercise(_powers_of_two(config.max_num_batched_tokens))
     return compiled
 
@@ -84,7 +81,7 @@ def peak_bytes(runner: Runner) -> int:
     before = torch.cuda.memory_reserved(device)
     run(runner, largest_step(runner.config))
     if runner.inputs.graph_size(runner.inputs.max_sampled) is None:
-        runner.sampler.draw(runner.inputs.max_sampled)  # no graph holds its larger slices
+        runner.draw(runner.inputs.max_sampled)  # no graph holds its larger slices
     return torch.cuda.max_memory_reserved(device) - before
 
 

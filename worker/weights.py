@@ -35,6 +35,10 @@ def load_slots(slots: list[Slot], tensors: dict[str, Stored]) -> None:
 def plan_weights(model: CausalLM, tensors: dict[str, Stored]) -> Callable[[], None]:
     """Check every name, shape and type. Nothing is written until the result is called."""
     unused = {k: v for k, v in tensors.items() if not k.startswith(model.spare_prefixes)}
+    for layer in model.elsewhere:
+        for part in layer.modules():
+            for slot in part.slots() if hasattr(part, "slots") else ():  # type: ignore[operator]
+                unused.pop(slot.name, None)
     head = unused.pop(TIED_HEAD, None) if model.shape.tied else None
     # Tools save a tied matrix under either of its names, or under both.
     embedding = head and unused.setdefault(model.embedding.name, head)

@@ -7,7 +7,7 @@ import msgspec
 import torch
 
 from hotloop.kernels import runtime
-from hotloop.protocol import extend, lora
+from hotloop.protocol import extend, live, lora
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import DeviceInfo, EngineConfig, MemoryReport, ModelInfo
 from hotloop.protocol.messages import CallResult, StartProfile, StopProfile, WorkerOperation
@@ -18,6 +18,7 @@ from hotloop.worker.extension import Extension
 from hotloop.worker.live.calls import LiveCalls
 from hotloop.worker.loading import load_model
 from hotloop.worker.lora.overlay import LoRAOverlay
+from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.profiler import Profiler
 from hotloop.worker.runner import PendingStep, Runner
 from hotloop.worker.runners import make_runner
@@ -33,6 +34,9 @@ class Worker:
     profiler: Profiler
     extension: Extension
     live: LiveCalls
+
+    def __init__(self, ranks: Ranks | None = None) -> None:
+        self.ranks = ranks or Ranks()
 
     def inspect(self, args: EngineArgs, report: Report) -> tuple[ModelInfo, DeviceInfo]:
         self._args = args
@@ -54,10 +58,10 @@ class Worker:
             torch.cuda.empty_cache()
             held_before = torch.cuda.memory_reserved(where)
         arenas = Arenas(where, config.enable_sleep_mode)
-        model, weights = load_model(config, arenas)
+        model, weights = load_model(config, arenas, self.ranks)
         self.live = LiveCalls(model, arenas, config, self._args)
         with memory.room_for_a_step(config, weights):
-            self.runner = make_runner(config, model, arenas)
+            self.runner = make_runner(config, model, arenas, self.ranks)
             if where.type == "cuda":
                 report("Compiling kernels")
                 runtime.load(warmup.compile_kernels(self.runner), where)
@@ -95,6 +99,7 @@ class Worker:
             return self.runner.overlay.call(operation)
         if isinstance(operation, extend.Operation):
             return self.extension.call(operation)
+        assert isinstance(operation, live.WorkerOperation)
         return self.live.call(operation)
 
     def shutdown(self) -> None:

@@ -53,7 +53,7 @@ class FakeDevice:
     def __init__(self, kind="cpu", total=2**30, memory=None, max_positions=256, accuracy=0.7):
         self.info = DeviceInfo(kind, "a fake device", total)
         self.memory = memory or MemoryReport(weights=0, working=0, available=total, block=1)
-        self.model = ModelInfo("fake", "", {}, VOCAB, num_layers=2, max_positions=max_positions)
+        self.model = ModelInfo("fake", "", {}, VOCAB, num_layers=4, max_positions=max_positions)
         self.accuracy, self._luck = accuracy, random.Random(0)
         """Of its drafts."""
         self.weights = 0
@@ -118,6 +118,7 @@ class FakeDevice:
             state.tokens.append(max(token, 0))
             if token != draft:
                 break
+        state.drew = True
         state.known, state.computed = len(state.tokens), len(state.tokens) - 1
         return drawn + [REJECTED] * (draws - len(drawn))
 
@@ -137,10 +138,21 @@ class FakeDevice:
         for join in plan.joins:
             assert 0 <= join.row < self.config.max_num_seqs
             self.rows[join.row] = SimpleNamespace(
-                tokens=join.tokens.tolist(), computed=join.computed, seed=join.params.seed
+                tokens=join.tokens.tolist(),
+                computed=join.computed,
+                seed=join.params.seed,
+                drew=False,
             )
             self.rows[join.row].known = len(join.tokens)
             self.tables.pop(join.row, None)
+        for feed in plan.feeds:
+            state = self.rows[feed.row]
+            assert feed.start == state.computed
+            assert feed.tokens == state.tokens[feed.start :][: len(feed.tokens)]
+        fed = {feed.row: len(feed.tokens) for feed in plan.feeds}
+        for row, count in zip(plan.rows, plan.counts, strict=True):
+            if self.config.parallel.stages and self.rows[row].drew:
+                assert fed[row] == count, "the first stage does not know this row's tokens"
         cells = []
         for write in plan.block_writes:
             for index, block in enumerate(write.blocks, write.start):

@@ -120,3 +120,18 @@ def test_drafts_change_no_token_and_leak_nothing(async_scheduling, method):
             speculative_config=drafts | {"method": method},
         )
     assert min(seen["preemptions"], seen["cached"], seen["accepted"]) > 100
+
+
+@pytest.mark.parametrize("speculation", [None, {"method": "ngram", "num_speculative_tokens": 3}])
+def test_a_pipeline_changes_no_token_and_leaks_nothing(speculation):
+    seen = Counter()
+    for seed in range(50):
+        rng = random.Random(seed)
+        seen += play(
+            rng,
+            async_scheduling=rng.random() < 0.5,
+            scheduling_policy=rng.choice(["fcfs", "priority"]),
+            pipeline_parallel_size=rng.randint(2, 4),
+            speculative_config=speculation,
+        )
+    assert min(seen["preemptions"], seen["cached"]) > 100

@@ -153,3 +153,18 @@ def test_the_scheduler_never_imports_torch(pytestconfig):
         "assert Harness().cached_tokens([1]) == 0; assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], cwd=pytestconfig.rootpath, check=True)
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_every_stage_of_a_pipeline_has_an_equal_share_of_the_decodes(async_scheduling):
+    harness = Harness(pipeline_parallel_size=3, async_scheduling=async_scheduling)
+    keys = [harness.submit([index, 1], max_tokens=100) for index in range(12)]
+    harness.step(6)
+    for _ in range(30):
+        steps = harness.core.stats().steps
+        harness.step()
+        launched = harness.core.stats().steps - steps
+        assert not launched or len(harness.device.plan.rows) == 4
+        assert len(harness.core.in_flight) >= 2, "beside the step that has just settled"
+    lengths = [len(harness.tokens(key)) for key in keys]
+    assert max(lengths) - min(lengths) <= 1

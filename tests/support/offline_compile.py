@@ -18,6 +18,7 @@ from hotloop.protocol.args import EngineArgs
 from hotloop.worker import warmup
 from hotloop.worker.arena import Arenas
 from hotloop.worker.loading import load_model
+from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.runners import make_runner
 from hotloop.worker.worker import Worker
 
@@ -54,7 +55,7 @@ def main():
     config = msgspec.structs.replace(config, device=cpu)
     with runtime.compile_only():
         arenas = Arenas(torch.device("cpu"))
-        runner = make_runner(config, load_model(config, arenas)[0], arenas)
+        runner = make_runner(config, load_model(config, arenas, Ranks())[0], arenas, Ranks())
     for kernel in warmup.compile_kernels(runner):
         print(kernel.name, kernel.metadata.shared)
 

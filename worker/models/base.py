@@ -85,6 +85,9 @@ class CausalLM(nn.Module):
     def __init__(self, hf_config: dict[str, Any], layers: range, context: int) -> None:
         super().__init__()
         self.shape = self.describe(hf_config)
+        self.stage = layers
+        """The layers that this rank runs, and so those that `layers` holds."""
+        self.elsewhere: list[nn.Module] = []
         self.head = Linear(self.shape.hidden_size, {"lm_head": self.shape.vocab_size})
 
     @classmethod
@@ -104,10 +107,13 @@ class CausalLM(nn.Module):
         return self.embedding(batch.ids)
 
     def forward(self, batch: Batch) -> Tensor:
-        """Returns the normalized last hidden states of `batch.wanted`, or else of every token."""
-        stream = Stream(self.embed(batch))
+        """Returns the normalized last hidden states of `batch.wanted`, or else of every token.
+
+        A pipeline's earlier stages return the residual stream, for the next one's `batch.received`.
+        """
+        stream = Stream(self.embed(batch) if batch.received is None else batch.received.clone())
         layers: list[Any] = list(self.layers)
-        for index, layer in enumerate(layers):
+        for index, layer in zip(self.stage, layers, strict=True):
             heads = layer.attend(stream, batch)
             for tapped, out in batch.taps:  # only now is nothing pending in the stream
                 if tapped == index:
@@ -117,6 +123,8 @@ class CausalLM(nn.Module):
                 heads = heads.index_select(0, batch.wanted)
                 stream = Stream(stream.values.index_select(0, batch.wanted))
             layer.finish(stream, heads)
+        if self.stage.stop < self.shape.num_layers:
+            return stream.values if stream.pending is None else add_norm(stream, None).values
         return add_norm(stream, self.norm.operand).values
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from hotloop.worker.batch import Batch
 from hotloop.worker.kv_cache import KVCache
 from hotloop.worker.logprobs import Scores
 from hotloop.worker.overlay import Overlay
+from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.passes import BatchSize
 from hotloop.worker.runner import Runner
 from hotloop.worker.speculation.drafter import Drafter, Verified
@@ -27,14 +28,15 @@ class SpeculativeRunner(Runner):
 
     drafter: Drafter
 
-    def __init__(self, config: EngineConfig, overlay: Overlay, arenas: Arenas) -> None:
-        super().__init__(config, overlay, arenas)
+    def __init__(
+        self, config: EngineConfig, overlay: Overlay, arenas: Arenas, ranks: Ranks
+    ) -> None:
+        super().__init__(config, overlay, arenas, ranks)
         assert config.speculation and config.model.drafter
         rejected = torch.zeros_like(self.inputs.rows.state.computed)
-        self._step = Verified(self.inputs, self.sampler, rejected, None, None)
-        self._taps: tuple[int, ...] = ()
+        self.verified = Verified(self.inputs, self.sampler, rejected, None, None)
         if config.model.drafter.method == "ngram":
-            self.drafter = NgramDrafter(config.speculation, self._step)
+            self.drafter = NgramDrafter(config.speculation, self.verified)
         else:
             self.drafter = self._load_network()
         self._draft_caches = self.drafter.allocate_caches(1, self.cache)
@@ -61,40 +63,40 @@ class SpeculativeRunner(Runner):
         assert inputs.behind is not None
         columns = (self.sampler.tokens, inputs.sampled_rows, inputs.behind, inputs.sampled_tokens)
         draws, computed = Draws(*(column[:count] for column in columns)), inputs.rows.state.computed
-        accept(draws, inputs.tokens.ids, computed, self._step.rejected, self.config.most_drafts)
+        accept(draws, inputs.tokens.ids, computed, self.verified.rejected, self.config.most_drafts)
         return scores
 
     def _load_network(self) -> Drafter:
         network, self.drafter_bytes = load_drafter(self.config, self.model, self.arenas)
         if network.reads_target:
-            self._taps, like = network.taps, self.sampler.hidden
+            self.taps, like = network.taps, self.sampler.hidden
             tokens, width = self.config.max_num_batched_tokens, like.shape[1]
-            auxiliary = like.new_zeros(tokens, len(self._taps) * width) if self._taps else None
-            self._step = self._step._replace(
+            auxiliary = like.new_zeros(tokens, len(self.taps) * width) if self.taps else None
+            self.verified = self.verified._replace(
                 hidden=like.new_zeros(tokens, width), auxiliary=auxiliary
             )
         read = network.draft_bytes() + network.borrows_head * product_bytes(self.model.head)
         self.draft_share = read / product_bytes(self.model)
-        return NetworkDrafter(self.config, network, self._step, self.arenas)
+        return NetworkDrafter(self.config, network, self.verified, self.arenas)
 
     def _propose(self, plan: StepPlan) -> list[Tensor]:
         return self.drafter.propose(plan, self.graphs)
 
     def _batch(self, size: BatchSize) -> Batch:
         batch = super()._batch(size)
-        if self._step.auxiliary is not None:
-            columns = self._step.auxiliary[: size.tokens].chunk(len(self._taps), dim=1)
-            batch.taps = list(zip(self._taps, columns, strict=True))
+        if self.verified.auxiliary is not None:
+            columns = self.verified.auxiliary[: size.tokens].chunk(len(self.taps), dim=1)
+            batch.taps = list(zip(self.taps, columns, strict=True))
         return batch
 
     def _forward_eagerly(self, size: BatchSize, variant: Hashable) -> None:
-        if self._step.hidden is None:
+        if self.verified.hidden is None:
             super()._forward_eagerly(size, variant)
         else:
             self._forward_all(size, variant)
 
     def _forward_all(self, size: BatchSize, variant: Hashable) -> Tensor:
         hidden = super()._forward_all(size, variant)
-        if self._step.hidden is not None:
-            self._step.hidden[: size.tokens] = hidden
+        if self.verified.hidden is not None:
+            self.verified.hidden[: size.tokens] = hidden
         return hidden

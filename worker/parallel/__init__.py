@@ -1,0 +1,1 @@
+"""One model on several ranks: process groups, and what is split among them."""
