@@ -11,10 +11,10 @@ import torch
 from jsonschema import Draft202012Validator
 from transformers import AutoTokenizer
 
+from hotloop import WeightSender
 from hotloop.client.cli import _parse, main
 from hotloop.client.cli.flags import engine_args
 from hotloop.client.server.web.routes import ADMIN_ROUTES
-from hotloop.worker.live.sender import WeightSender
 from tests.client.support import wait_until
 from tests.fleet.support import variant
 from tests.lora.support import Shelf
