@@ -61,4 +61,6 @@ class Stream:
     values: Tensor
     """[tokens, hidden]"""
     pending: Tensor | None = None
-    """float32 [parts, tokens, hidden]"""
+    """[parts, tokens, hidden], in float32 or the type of `values`."""
+    marks: Tensor | None = None
+    """int32 [tokens], negative for padding, which is then sent to no expert."""
