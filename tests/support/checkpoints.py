@@ -2,6 +2,7 @@
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 VOCAB = 320
 EOS = 2
@@ -69,6 +70,21 @@ FAMILIES = {
     ),
 }
 
+_QWEN3_MOE = _DECODER | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+MOE_FAMILIES = {
+    "mixtral": ("mixtral", _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3-moe": ("qwen3_moe", _QWEN3_MOE | {"head_dim": 32, "norm_topk_prob": True}),
+    "qwen3-moe-mixed": (  # only layer 1 has experts
+        "qwen3_moe",
+        _QWEN3_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "granite-moe": (
+        "granitemoe",
+        FAMILIES["granite"][1]
+        | {"num_local_experts": 6, "num_experts_per_tok": 2, "tie_word_embeddings": True},
+    ),
+}
+
 
 def tiny_model(family="llama", **overrides):
     """A transformers model in which every weight, norms and biases too, affects the logits."""
@@ -81,7 +97,7 @@ def tiny_model(family="llama", **overrides):
 def tiny_config(family="llama", **overrides):
     from transformers import AutoConfig
 
-    model_type, settings = FAMILIES[family]
+    model_type, settings = (FAMILIES | MOE_FAMILIES)[family]
     settings = settings | {"bos_token_id": 1, "eos_token_id": EOS} | overrides
     return AutoConfig.for_model(model_type, **settings)
 
@@ -92,7 +108,7 @@ def randomize(model, width, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if weight.ndim == 2:
+            if weight.ndim >= 2:
                 weight.normal_(0, 1.5 / width**0.5, generator=generator)
             else:
                 weight.normal_(0 if name.endswith("bias") else 1, 0.2, generator=generator)

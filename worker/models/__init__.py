@@ -7,15 +7,19 @@ from hotloop.worker.models.base import CausalLM
 from hotloop.worker.models.gpt2 import GPT2
 from hotloop.worker.models.granite import Granite
 from hotloop.worker.models.llama import Llama, MiMo, Mistral, Qwen2, Qwen3
+from hotloop.worker.models.mixtral import GraniteMoe, Mixtral, Qwen3Moe
 
 FAMILIES: dict[str, type[CausalLM]] = {
     "gpt2": GPT2,
     "granite": Granite,
+    "granitemoe": GraniteMoe,
     "llama": Llama,
     "mimo": MiMo,
     "mistral": Mistral,
+    "mixtral": Mixtral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
 }
 
 
