@@ -48,6 +48,17 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True,
     """Verify fewer drafts when they are often wrong or the batch is large."""
 
 
+class RayPlacement(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Where in a Ray cluster an engine's ranks go."""
+
+    address: str
+    node: str = ""
+    """The id of the caller's node."""
+    group: str = ""
+    """The id of a placement group. Without one, each replica makes its own."""
+    runtime_env: dict[str, Any] = {}
+
+
 def _arg(default: Any, text: str) -> Any:
     return dataclasses.field(default=default, metadata={"help": text})
 
@@ -61,7 +72,7 @@ class EngineArgs:
     tokenizer: str | None = _arg(None, "Where to find the tokenizer, if not with the model.")
     revision: str | None = _arg(None, "The Hub branch, tag or commit of the model.")
     dtype: DType = _arg("auto", "auto: the checkpoint's 16-bit type on a GPU, float32 on a CPU.")
-    device: str = _arg("auto", "auto, cpu, cuda or cuda:N.")
+    device: str = _arg("auto", "auto, cpu, cuda, cuda:N, or each rank's, as in cuda:0,cuda:2.")
     seed: Annotated[int, msgspec.Meta(ge=0)] | None = _arg(
         None, "Seeds the requests that bring no seed. By default each run draws fresh entropy."
     )
@@ -130,6 +141,7 @@ class EngineArgs:
         1, "The number of replicas, each with its own GPUs or a share of the CPU's cores."
     )
     data_parallel_backend: Literal["mp", "ray"] = _arg("mp", "What places the replicas.")
+    ray_placement: RayPlacement | None = _arg(None, "What initialize_ray_cluster has reserved.")
     enable_expert_parallel: bool = _arg(False, "Give each rank of every replica whole experts.")
     enable_eplb: bool = _arg(False, "Move experts between ranks to even out their load.")
     eplb_config: EPLBConfig | None = _arg(None, "How experts are balanced.")
@@ -187,9 +199,37 @@ class EngineArgs:
             raise ConfigError(
                 f"max_cpu_loras={self.max_cpu_loras} must be at least max_loras={self.max_loras}"
             )
+        self._check_backend()
+
+    @property
+    def ranks(self) -> int:
+        """Of one replica."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def backend(self) -> Backend:
+        if self.distributed_executor_backend:
+            return self.distributed_executor_backend
+        if self.data_parallel_backend == "ray" or self.ray_placement:
+            return "ray"
+        return "mp" if self.ranks > 1 else "uni"
+
+    def _check_backend(self) -> None:
+        chosen = f"distributed_executor_backend={self.backend!r}"
+        if self.backend == "uni" and self.ranks > 1:
+            raise ConfigError(f"{chosen} runs one rank, and the parallel sizes need {self.ranks}")
+        if self.backend != "ray" and (self.data_parallel_backend == "ray" or self.ray_placement):
+            raise ConfigError(f"Ray cannot place the ranks of {chosen}; use 'ray' for both")
+        if self.backend == "ray" and self.device not in ("auto", "cpu", "cuda"):
+            raise ConfigError(f"device={self.device!r} cannot be honoured: Ray chooses the GPUs")
+        why = "multiprocess=False"
+        if self.backend == "external_launcher":
+            self.multiprocess, why = False, f"{chosen}, whose engine runs in the caller's process"
         for name in () if self.multiprocess else _SUPERVISED:
-            if (value := getattr(self, name)) != getattr(EngineArgs, name):
-                raise ConfigError(f"{name}={value} cannot be honoured with multiprocess=False")
+            value = getattr(self, name)
+            is_for_ranks = name == "hang_timeout" and self.ranks > 1
+            if value != getattr(EngineArgs, name) and not is_for_ranks:
+                raise ConfigError(f"{name}={value} cannot be honoured with {why}")
 
 
 def checked(engine_args: object) -> EngineArgs:

@@ -23,6 +23,8 @@ class DeviceInfo(msgspec.Struct, frozen=True):
     name: str
     total_bytes: int
     index: int = 0
+    sharers: int = 1
+    """How many of the engine's ranks divide its memory among them."""
 
 
 class DrafterInfo(msgspec.Struct, frozen=True):

@@ -90,7 +90,7 @@ class StartProfile(Message):
 
 
 class StopProfile(Message):
-    """The result is the trace's path, if one was written."""
+    """The result is the trace's path, if one was written, or a list of each rank's."""
 
 
 Profiling = StartProfile | StopProfile
@@ -193,7 +193,7 @@ class EngineStats(msgspec.Struct, frozen=True, tag=True):
     preemptions: int
 
 
-CallResult = (bool | str | EngineStats | Measures | None) | (
+CallResult = (bool | str | list[str] | EngineStats | Measures | None) | (
     lora.Result | live.Result | extend.Result | experts.Result | transfer.Result
 )
 
