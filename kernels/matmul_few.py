@@ -73,7 +73,7 @@ def _prefetch(rows: tl.tensor, BYTES: tl.constexpr) -> None:
 
 
 @triton.jit
-def _accumulate(
+def accumulate(
     total: tl.tensor, rows: tl.tensor, x: tl.tensor, block_scales: tl.tensor, n: tl.tensor,
     k: tl.tensor,
     K: tl.constexpr, ALIGNED: tl.constexpr,
@@ -119,9 +119,9 @@ def _matmul_few(
             wanted &= k[:, None] < K
         values = tl.load(x + m[None, :].to(tl.int64) * K + k[:, None], wanted, 0.0)
         scale_at = tl.minimum(start, K - 1) // TILE_K * (2 * N if GATED else N) + n
-        total = _accumulate(total, rows, values, block_scales, scale_at, k, K, ALIGNED)
+        total = accumulate(total, rows, values, block_scales, scale_at, k, K, ALIGNED)
         if GATED:
-            total_up = _accumulate(
+            total_up = accumulate(
                 total_up, up_rows, values, block_scales, scale_at + N, k, K, ALIGNED
             )
 
