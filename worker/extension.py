@@ -51,8 +51,7 @@ class WorkerView:
 
     def get_weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors that make up the model, as a checkpoint names and shapes them."""
-        slots = self.get_model().slots()
-        return {s.name: tuple(s.values.shape)[:: -1 if s.transposed else 1] for s in slots}
+        return {slot.name: tuple(slot.shape) for slot in self.get_model().whole.slots()}
 
 
 class Extension:

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from hotloop.kernels.operands import FP8, FP8_MAX, SCALE_BLOCK
 from hotloop.protocol.config import EngineConfig
-from hotloop.protocol.errors import CheckpointError
+from hotloop.protocol.errors import CheckpointError, ConfigError
 from hotloop.worker.device import require_fp8, torch_device
 from hotloop.worker.models.base import CausalLM
-from hotloop.worker.models.layers import Linear, Slot, placeholder
+from hotloop.worker.models.layers import Linear, placeholder
+from hotloop.worker.models.slots import Cut, Slot
 from hotloop.worker.tensor_files import Stored
 
 STORED_TYPE = "F8_E4M3"
@@ -54,7 +55,7 @@ def take_scales(slot: Slot, stored: Stored, unused: dict[str, Stored]) -> Stored
     scales = unused.pop(_scale_name(name, unused), None)
     if scales is None:
         raise CheckpointError(f"{stored} is FP8, but the checkpoint lacks {name}_scale")
-    outputs, inputs = slot.values.shape
+    outputs, inputs = slot.shape[:: -1 if slot.transposed else 1]
     blocks = (math.ceil(outputs / SCALE_BLOCK), math.ceil(inputs / SCALE_BLOCK))
     supported = ((outputs,), (outputs, 1), blocks, (outputs, blocks[1]))
     if math.prod(scales.shape) != 1 and scales.shape not in supported:
@@ -62,20 +63,29 @@ def take_scales(slot: Slot, stored: Stored, unused: dict[str, Stored]) -> Stored
             f"{scales} has shape {list(scales.shape)}; supported are one scale for the tensor, "
             f"one for each output channel, or one for each {SCALE_BLOCK}x{SCALE_BLOCK} block"
         )
-    assert slot.scales is not None
-    if len(scales.shape) == 2 and scales.shape[1] > len(slot.scales):
-        raise CheckpointError(f"{scales} scales blocks, but the engine started without such scales")
+    if len(scales.shape) == 2 and scales.shape[1] > 1 and slot.scales is not None:
+        if slot.cut and slot.cut.axis and slot.cut.size % SCALE_BLOCK:
+            raise ConfigError(
+                f"tensor_parallel_size={inputs // slot.cut.size} would cut a block of "
+                f"{SCALE_BLOCK} inputs that share a scale in {scales}; use a size that divides "
+                f"{1 if inputs % SCALE_BLOCK else inputs // SCALE_BLOCK}, or pipeline_parallel_size"
+            )
+        if math.ceil(slot.values.shape[1] / SCALE_BLOCK) > len(slot.scales):
+            problem = "scales blocks, but the engine started without such scales"
+            raise CheckpointError(f"{scales} {problem}")
     return scales
 
 
-def copy_into(slot: Slot, values: Stored, scales: Stored) -> None:
+def copy_into(values: Stored, scales: Stored, slot: Slot) -> None:
     assert slot.scales is not None
-    slot.values.copy_(values.read().T if slot.transposed else values.read())
+    slot.values.copy_(values.read_for(slot))
     factors = scales.read().float()
     factors = factors.reshape(factors.shape[0] if factors.ndim else 1, -1)
-    outputs = slot.values.shape[0]
+    outputs = slot.shape[slot.transposed]
     if factors.shape[0] not in (1, outputs):
         factors = factors.repeat_interleave(SCALE_BLOCK, dim=0)[:outputs]
+    if (cut := slot.cut) and factors.shape[cut.axis] > 1:
+        factors = (_in_blocks(cut) if cut.axis else cut).take(factors)
     slot.scales.copy_(factors.T)
 
 
@@ -86,6 +96,11 @@ def quantize_into(slot: Slot, weight: Tensor) -> None:
     scales = (weight.abs().amax(1) / FP8_MAX).clamp_(min=1e-30)
     slot.values.copy_((weight / scales[:, None]).clamp_(-FP8_MAX, FP8_MAX))
     slot.scales.copy_(scales)
+
+
+def _in_blocks(cut: Cut) -> Cut:
+    spans = (range(span.start // SCALE_BLOCK, span.stop // SCALE_BLOCK) for span in cut.spans)
+    return Cut(cut.axis, cut.length // SCALE_BLOCK, tuple(spans))
 
 
 def _scale_name(name: str, tensors: dict[str, Stored]) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.checkpoint import INDEX_FILE, SINGLE_FILE, read_index
+from hotloop.worker.models.slots import Slot
 
 
 class Stored(NamedTuple):
@@ -18,10 +19,16 @@ class Stored(NamedTuple):
     """In safetensors' terms, such as BF16 or F8_E4M3."""
     shape: tuple[int, ...]
     handle: Any
-    """Has `get_tensor(key)`, which several threads may call at once."""
+    """Has `get_tensor(key)` and `get_slice(key)`, which several threads may call at once."""
+    is_piece: bool = False
+    """One of several ranks saved it, and it is only what that rank held."""
 
     def read(self) -> Tensor:
         return self.handle.get_tensor(self.key)
+
+    def read_for(self, slot: Slot) -> Tensor:
+        """Only the slot's piece, laid out as its values are."""
+        return slot.piece(self.handle.get_slice(self.key) if slot.cut else self.read())
 
     def __str__(self) -> str:
         return f"{self.key} in {self.file}"

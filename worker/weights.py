@@ -1,6 +1,7 @@
 """Fills a model's parameters: every one from the checkpoint, strictly, or all at random."""
 
 import re
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,11 +12,9 @@ from torch import Tensor
 from hotloop.protocol.errors import CheckpointError
 from hotloop.protocol.live import some
 from hotloop.worker import fp8
-from hotloop.worker.models.base import CausalLM
-from hotloop.worker.models.layers import Slot
+from hotloop.worker.models.base import TIED_HEAD, CausalLM
+from hotloop.worker.models.slots import Slot
 from hotloop.worker.tensor_files import Stored
-
-TIED_HEAD = "lm_head.weight"
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _READERS = 8
@@ -29,22 +28,21 @@ def load_weights(model: CausalLM, tensors: dict[str, Stored]) -> None:
 
 
 def load_slots(slots: list[Slot], tensors: dict[str, Stored]) -> None:
-    _plan_slots(slots, dict(tensors))()
+    _plan_slots({slot.name: [slot] for slot in slots}, dict(tensors))()
 
 
 def plan_weights(model: CausalLM, tensors: dict[str, Stored]) -> Callable[[], None]:
     """Check every name, shape and type. Nothing is written until the result is called."""
     unused = {k: v for k, v in tensors.items() if not k.startswith(model.spare_prefixes)}
-    for layer in model.elsewhere:
-        for part in layer.modules():
-            for slot in part.slots() if hasattr(part, "slots") else ():  # type: ignore[operator]
-                unused.pop(slot.name, None)
+    if any(stored.is_piece for stored in tensors.values()):
+        return _plan_slots({s.name: [s._replace(cut=None)] for s in model.slots()}, unused)
+    slots, name = model.all_slots(), model.whole.embedding.name
     head = unused.pop(TIED_HEAD, None) if model.shape.tied else None
     # Tools save a tied matrix under either of its names, or under both.
-    embedding = head and unused.setdefault(model.embedding.name, head)
-    load = _plan_slots(model.slots(), unused)
+    embedding = head and unused.setdefault(name, head)
+    load = _plan_slots(slots, unused)
     if head and embedding and embedding is not head:
-        _check_tie(head, embedding)
+        _check_tie(head, embedding, slots[name][0])
     return load
 
 
@@ -53,43 +51,46 @@ def draw_weights(model: CausalLM) -> None:
 
 
 def draw_slots(slots: list[Slot]) -> None:
-    """Uniform values near zero, the same on every run. The caller's random state is untouched."""
-    generator = torch.Generator(slots[0].values.device).manual_seed(0)
+    """Uniform values near zero, the same on every run and however the model is split.
+
+    The caller's random state is untouched.
+    """
+    generator = torch.Generator(slots[0].values.device)
     for slot in slots:
-        drawn = slot.values if slot.scales is None else slot.scales.new_empty(slot.values.shape)
-        drawn.uniform_(-_DUMMY_BOUND, _DUMMY_BOUND, generator=generator)
-        if slot.scales is not None:
-            fp8.quantize_into(slot, drawn)
-
-
-def stored_shape(slot: Slot) -> list[int]:
-    return list(slot.values.shape)[:: -1 if slot.transposed else 1]
+        drawn = (slot.values if slot.scales is None else slot.scales).new_empty(slot.shape)
+        generator.manual_seed(zlib.crc32(slot.name.encode()))
+        write(slot, drawn.uniform_(-_DUMMY_BOUND, _DUMMY_BOUND, generator=generator))
 
 
 def write(slot: Slot, tensor: Tensor) -> None:
-    """tensor: floats on any device, as a checkpoint lays them out."""
-    tensor = tensor.T if slot.transposed else tensor
-    if slot.scales is None:
-        slot.values.copy_(tensor)
-    else:
-        fp8.quantize_into(slot, tensor.to(slot.values.device))
+    """tensor: the whole one, in floats on any device, as a checkpoint lays it out."""
+    if slot.held:
+        _write_piece(slot, slot.piece(tensor))
 
 
 def is_ignorable(name: str) -> bool:
     return bool(_DERIVED.match(name) or fp8.CALIBRATION.match(name))
 
 
-def _plan_slots(slots: list[Slot], unused: dict[str, Stored]) -> Callable[[], None]:
-    if missing := [slot.name for slot in slots if slot.name not in unused]:
+def _write_piece(slot: Slot, piece: Tensor) -> None:
+    if slot.scales is None:
+        slot.values.copy_(piece)
+    else:
+        fp8.quantize_into(slot, piece.to(slot.values.device))
+
+
+def _plan_slots(slots: dict[str, list[Slot]], unused: dict[str, Stored]) -> Callable[[], None]:
+    if missing := [name for name in slots if name not in unused]:
         raise CheckpointError(f"the checkpoint lacks {some(missing)}")
     jobs = []
-    for slot in slots:
-        stored, shape = unused.pop(slot.name), stored_shape(slot)
+    for name, places in slots.items():
+        stored, shape = unused.pop(name), places[0].shape
         if list(stored.shape) != shape:
             raise CheckpointError(
                 f"{stored} has shape {list(stored.shape)}, but config.json implies {shape}"
             )
-        jobs.append(_job(slot, stored, unused))
+        fill = _filler(places[0], stored, unused)
+        jobs += [partial(fill, slot) for slot in places if slot.held]
     if extra := [str(stored) for name, stored in unused.items() if not is_ignorable(name)]:
         raise CheckpointError(f"the model that config.json describes has no use for {some(extra)}")
 
@@ -100,16 +101,19 @@ def _plan_slots(slots: list[Slot], unused: dict[str, Stored]) -> Callable[[], No
     return load
 
 
-def _job(slot: Slot, stored: Stored, unused: dict[str, Stored]) -> Callable[[], object]:
-    if stored.dtype == fp8.STORED_TYPE and slot.scales is not None:
-        return partial(fp8.copy_into, slot, stored, fp8.take_scales(slot, stored, unused))
+def _filler(like: Slot, stored: Stored, unused: dict[str, Stored]) -> Callable[[Slot], None]:
+    # Whether a slot is FP8 is known only where it is held.
+    if stored.dtype == fp8.STORED_TYPE and (like.scales is not None or not like.held):
+        return partial(fp8.copy_into, stored, fp8.take_scales(like, stored, unused))
     if stored.dtype not in _FLOATS:
         raise CheckpointError(f"{stored} has type {stored.dtype}, which is not supported there")
-    return lambda: write(slot, stored.read())
+    return lambda slot: _write_piece(slot, stored.read_for(slot))
 
 
-def _check_tie(head: Stored, embedding: Stored) -> None:
-    if not torch.equal(head.read().float(), embedding.read().float()):
+def _check_tie(head: Stored, embedding: Stored, slot: Slot) -> None:
+    if head.shape != embedding.shape or (
+        slot.held and not torch.equal(head.read_for(slot).float(), embedding.read_for(slot).float())
+    ):
         raise CheckpointError(
             f"config.json ties the embeddings, but {head} differs from {embedding}; to use "
             "both, pass hf_overrides={'tie_word_embeddings': False}"

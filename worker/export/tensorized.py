@@ -42,3 +42,5 @@ class Reader:
             options = {"device": torch.device("cpu"), "lazy_load": True, "num_readers": 1}
             with self._open(file, **options) as tensors:
                 return tensors[key].detach()
+
+    get_slice = get_tensor

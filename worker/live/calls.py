@@ -37,9 +37,9 @@ class LiveCalls:
                 for tag in tags or ():
                     self._arenas.wake(tag)
             case live.ListWeights():
-                return live.Targets([slot.name for slot in model.slots()])
+                return live.Targets(list(model.all_slots()))
             case live.CheckWeights(tensors, proof):
-                names = [slot.name if slot else "" for slot in find_slots(model, tensors)]
+                names = [each[0].name if each else "" for each in find_slots(model, tensors)]
                 return live.Targets(names, gpu_for(proof, self._device))
             case live.BeginUpdate(update, tensors, _, proof):
                 self._updates[update] = Update(model, tensors, gpu_for(proof, self._device))

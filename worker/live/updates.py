@@ -13,30 +13,30 @@ from torch import Tensor
 from hotloop.protocol import live
 from hotloop.protocol.errors import InvalidRequestError
 from hotloop.worker import weights
-from hotloop.worker.models.base import CausalLM
-from hotloop.worker.models.layers import Slot
+from hotloop.worker.models.base import TIED_HEAD, CausalLM
+from hotloop.worker.models.slots import Slot
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
-def find_slots(model: CausalLM, specs: list[live.TensorSpec]) -> list[Slot | None]:
-    """Where each tensor goes. None stands for one that checkpoints hold and we do not use."""
-    slots = {slot.name: slot for slot in model.slots()}
+def find_slots(model: CausalLM, specs: list[live.TensorSpec]) -> list[list[Slot]]:
+    """Where each tensor goes. One that checkpoints hold and we do not use goes nowhere."""
+    slots = model.all_slots()
     if model.shape.tied:
-        slots[weights.TIED_HEAD] = slots[model.embedding.name]
+        slots[TIED_HEAD] = slots[model.whole.embedding.name]
     found, seen = [], set()
     for spec in specs:
         name = spec.name.removeprefix(model.prefix)
         if name in seen:
             raise InvalidRequestError(spec.name, "is given twice")
         seen.add(name)
-        if (slot := slots.get(name)) is not None:
-            _check(spec, slot)
+        if places := slots.get(name, []):
+            _check(spec, places[0])
         elif not weights.is_ignorable(name) and not name.startswith(model.spare_prefixes):
-            last = next(name for name in reversed(slots) if name != weights.TIED_HEAD)
+            last = next(name for name in reversed(slots) if name != TIED_HEAD)
             problem = f"is not a tensor of this model, whose names are like {model.prefix}{last}"
             raise InvalidRequestError(spec.name, problem)
-        found.append(slot)
+        found.append(places)
     return found
 
 
@@ -50,7 +50,7 @@ def load_named(model: CausalLM, named: Iterable[tuple[str, Tensor]]) -> list[str
 
 
 def _check(spec: live.TensorSpec, slot: Slot) -> None:
-    if spec.shape != (shape := weights.stored_shape(slot)):
+    if spec.shape != (shape := slot.shape):
         raise InvalidRequestError(spec.name, f"has shape {spec.shape}, but the model's is {shape}")
     if spec.dtype not in _FLOATS:
         raise InvalidRequestError(spec.name, f"is {spec.dtype}; send {', '.join(_FLOATS)}")
@@ -71,7 +71,7 @@ class Update:
     def __init__(self, model: CausalLM, specs: list[live.TensorSpec], gpu: str | None) -> None:
         self.specs, self._gpu = specs, gpu
         self._slots = find_slots(model, specs)
-        self._device = model.embedding.weight.device
+        self._device = next(model.parameters()).device
         self._done: set[int] = set()
         self._written: set[str] = set()
         self._touched = False
@@ -79,7 +79,7 @@ class Update:
         """The index, the bytes so far and the buffer of the tensor that is arriving in parts."""
 
     def outcome(self) -> live.Outcome:
-        names = dict.fromkeys(slot.name for slot in self._slots if slot is not None)
+        names = dict.fromkeys(places[0].name for places in self._slots if places)
         unwritten = [name for name in names if name not in self._written]
         return live.Outcome(sorted(self._written), unwritten, self._touched)
 
@@ -89,7 +89,7 @@ class Update:
             for piece in pieces:
                 if piece.index >= len(self.specs):
                     raise InvalidRequestError("index", f"the update has no tensor {piece.index}")
-                if piece.index in self._done or self._slots[piece.index] is None:
+                if piece.index in self._done or not self._slots[piece.index]:
                     continue
                 if isinstance(piece, live.Reference):
                     self.put(piece.index, piece.tensor)
@@ -103,16 +103,17 @@ class Update:
                 torch.cuda.synchronize(self._device)
 
     def put(self, index: int, tensor: object) -> None:
-        spec, slot = self.specs[index], self._slots[index]
-        if slot is None:
+        spec, places = self.specs[index], self._slots[index]
+        if not places:
             return
         if not isinstance(tensor, Tensor) or list(tensor.shape) != spec.shape:
             raise InvalidRequestError(spec.name, "is not the tensor that was announced")
-        if slot.name not in self._written:
+        if (slot := places[0]).name not in self._written:
             self._touched = True
-            weights.write(slot, tensor.detach())
+            for place in places:
+                weights.write(place, tensor.detach())
             self._written.add(slot.name)
-        elif not torch.equal(slot.values, tensor.to(slot.values)):
+        elif slot.held and not torch.equal(slot.values, slot.piece(tensor).to(slot.values)):
             self._written.remove(slot.name)
             problem = "differs from the matrix that it is tied to in this model"
             raise InvalidRequestError(spec.name, problem)

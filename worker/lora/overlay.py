@@ -53,9 +53,11 @@ class LoRAOverlay(Overlay):
         for name in ("rows", "tokens"):
             self._tables[name].fill_(BASE)
 
-        part: Any
         for part in self._slots.deltas:
-            part.forward = partial(self._linear if isinstance(part, Linear) else self._embed, part)
+            if isinstance(part, Linear):
+                vars(part)["product"] = partial(self._linear, part)
+            else:
+                vars(part)["look_up"] = partial(self._embed, part)
         last: Any = model.layers[-1]
         last.finish = partial(self._finish_last, last.finish)
 
@@ -118,12 +120,12 @@ class LoRAOverlay(Overlay):
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         if self._groups is None:
-            return Linear.forward(part, x, norm, into, dtype)
+            return Linear.product(part, x, norm, into, dtype)
         deltas, gain = self._slots.deltas[part], norm.operand if norm else None
         return lora_linear(x, part.operand, deltas, self._groups, gain, into, dtype)
 
     def _embed(self, part: Embedding, ids: Tensor) -> Tensor:
-        y = Embedding.forward(part, ids)
+        y = Embedding.look_up(part, ids)
         if self._groups is None:
             return y
         return lora_embedding(ids, y, self._slots.deltas[part], self._groups)

@@ -99,5 +99,4 @@ def _matrices(part: Linear | Embedding) -> list[tuple[str, int, int]]:
     rows, columns = part.weight.shape
     if isinstance(part, Embedding):
         return [(part.name.removesuffix(".weight"), rows, columns)]
-    # A head that is tied to the embedding has no tensor of its own, but may have an adapter.
-    return [(name, columns, width) for name, width in (part.sources or {"lm_head": rows}).items()]
+    return [(name, columns, width) for name, width in part.sources.items()]

@@ -10,11 +10,14 @@ from hotloop.kernels.norm import add_norm
 from hotloop.kernels.operands import Stream
 from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.batch import Batch
-from hotloop.worker.models.layers import Embedding, Linear, Loadable, Normalization, Slot
+from hotloop.worker.models.layers import Embedding, Linear, Loadable, Normalization
+from hotloop.worker.models.slots import Cut, Slot
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 T = TypeVar("T")
+
+TIED_HEAD = "lm_head.weight"
 
 _LARGEST_HEAD = 256
 
@@ -77,6 +80,7 @@ class CausalLM(nn.Module):
     """Of the checkpoint's tensors that are not the model's own, such as a drafter's."""
 
     shape: Shape
+    """With this rank's numbers of heads."""
     embedding: Embedding
     layers: nn.ModuleList
     norm: Normalization
@@ -87,7 +91,8 @@ class CausalLM(nn.Module):
         self.shape = self.describe(hf_config)
         self.stage = layers
         """The layers that this rank runs, and so those that `layers` holds."""
-        self.elsewhere: list[nn.Module] = []
+        self.cuts: dict[str, Cut] = {}
+        """By name, the tensors of which this rank holds only a piece."""
         self.head = Linear(self.shape.hidden_size, {"lm_head": self.shape.vocab_size})
 
     @classmethod
@@ -98,10 +103,32 @@ class CausalLM(nn.Module):
     def add_embedding(self, name: str) -> None:
         self.embedding = Embedding(name, self.shape.vocab_size, self.shape.hidden_size)
         if self.shape.tied:
-            self.head.weight, self.head.sources = self.embedding.weight, {}
+            self.head.weight, self.head.tied = self.embedding.weight, True
+
+    @property
+    def whole(self) -> "CausalLM":
+        """The model as a checkpoint describes it. Unless that is this one, it has no memory."""
+        return vars(self).get("_whole", self)
+
+    def is_part_of(self, whole: "CausalLM") -> None:
+        vars(self)["_whole"] = whole  # not as a submodule, which would be given memory
 
     def slots(self) -> list[Slot]:
-        return [s for part in self.modules() if isinstance(part, Loadable) for s in part.slots()]
+        """What this rank holds."""
+        slots = (s for part in self.modules() if isinstance(part, Loadable) for s in part.slots())
+        return [s._replace(cut=self.cuts[s.name]) if s.name in self.cuts else s for s in slots]
+
+    def all_slots(self) -> dict[str, list[Slot]]:
+        """Every tensor's places here. Names, their order and shapes are the same on every rank.
+
+        A tensor has one, which may not be `held`. An expert's has one for each of its copies.
+        """
+        held: dict[str, list[Slot]] = {}
+        for slot in self.slots():
+            held.setdefault(slot.name, []).append(slot)
+        if self.whole is self:
+            return held
+        return {s.name: held.get(s.name) or [s._replace(held=False)] for s in self.whole.slots()}
 
     def embed(self, batch: Batch) -> Tensor:
         return self.embedding(batch.ids)

@@ -11,7 +11,7 @@ from hotloop.kernels.operands import Stream
 from hotloop.kernels.rope import HeadTransform
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import CausalLM, DecoderLayer, Positive, Shape, Size, parse
-from hotloop.worker.models.layers import Embedding, Linear, Normalization
+from hotloop.worker.models.layers import Embedding, Linear, Normalization, by_inputs, by_outputs
 
 
 class Settings(msgspec.Struct):
@@ -43,11 +43,14 @@ class Layer(DecoderLayer):
             self.scale /= index + 1
         self.approximation = "none" if settings.activation_function == "gelu" else "tanh"
         self.attention_norm = norm(f"{at}.ln_1")
-        self.qkv = product(hidden, {f"{at}.attn.c_attn": 3 * hidden})
-        self.out = product(hidden, {f"{at}.attn.c_proj": hidden})
+        heads = settings.n_head
+        self.qkv = product(
+            hidden, {f"{at}.attn.c_attn": 3 * hidden}, split=by_outputs(*[heads] * 3)
+        )
+        self.out = product(hidden, {f"{at}.attn.c_proj": hidden}, split=by_inputs(heads))
         self.mlp_norm = norm(f"{at}.ln_2")
-        self.up = product(hidden, {f"{at}.mlp.c_fc": inner})
-        self.down = product(inner, {f"{at}.mlp.c_proj": hidden})
+        self.up = product(hidden, {f"{at}.mlp.c_fc": inner}, split=by_outputs(inner))
+        self.down = product(inner, {f"{at}.mlp.c_proj": hidden}, split=by_inputs(inner))
 
     def attend(self, stream: Stream, batch: Batch) -> Tensor:
         qkv = self.qkv(stream, self.attention_norm)

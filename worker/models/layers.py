@@ -2,24 +2,31 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hotloop.kernels.linear import linear
 from hotloop.kernels.operands import Norm, Stream, Weight
+from hotloop.worker.models.slots import Slot
 
 
-class Slot(NamedTuple):
-    """Where one checkpoint tensor goes."""
+class Split(NamedTuple):
+    """How ranks may share a product. An axis is runs of equal units, and each run is shared out."""
 
-    name: str
-    values: Tensor
-    scales: Tensor | None = None
-    """If `values` is FP8."""
-    transposed: bool = False
-    """The checkpoint holds the transpose of `values`."""
+    axis: int
+    runs: tuple[int, ...]
+
+
+def by_outputs(*runs: int) -> Split:
+    """runs: the numbers of heads or channels, in the order that they are stacked."""
+    return Split(0, runs)
+
+
+def by_inputs(units: int) -> Split:
+    """For a product that goes into the stream, where the ranks' results are summed."""
+    return Split(1, (units,))
 
 
 def placeholder(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
@@ -40,8 +47,12 @@ class Embedding(Loadable):
     def slots(self) -> Iterator[Slot]:
         yield Slot(self.name, self.weight)
 
-    def forward(self, ids: Tensor) -> Tensor:
+    def look_up(self, ids: Tensor) -> Tensor:
+        """As `Linear.product`."""
         return self.weight.index_select(0, ids)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.look_up(ids)
 
 
 class Normalization(Loadable):
@@ -75,17 +86,22 @@ class Linear(Loadable):
         bias: bool = False,
         gated: bool = False,
         stored_transposed: bool = False,
+        split: Split | None = None,
     ) -> None:
         super().__init__()
         self.sources, self.gated, self.stored_transposed = sources, gated, stored_transposed
-        self.fixed_order = False
+        self.split, self.fixed_order = split, False
+        self.tied = False
+        """Its weight is the embedding's, and so has no slot here."""
+        self.adds_bias = True
+        """Of the ranks whose results are summed, only one does."""
         self.weight = placeholder(sum(sources.values()), inputs)
         self.bias = placeholder(sum(sources.values())) if bias else None
         self.register_buffer("scales", None)
 
     def slots(self) -> Iterator[Slot]:
         start = 0
-        for source, outputs in self.sources.items():
+        for source, outputs in () if self.tied else self.sources.items():
             rows = slice(start, start := start + outputs)
             scales = None if self.scales is None else self.scales[:, rows]
             yield Slot(f"{source}.weight", self.weight[rows], scales, self.stored_transposed)
@@ -94,13 +110,18 @@ class Linear(Loadable):
 
     @cached_property
     def operand(self) -> Weight:
-        return Weight(self.weight, self.bias, self.scales, self.gated, self.fixed_order)
+        bias = self.bias if self.adds_bias else None
+        return Weight(self.weight, bias, self.scales, self.gated, self.fixed_order)
 
-    def forward(
+    def product(
         self,
         x: Stream,
         norm: Normalization | None = None,
         into: Stream | None = None,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
+        """This rank's own work. LoRA wraps it, and tensor parallelism wraps `forward`."""
         return linear(x, self.operand, norm.operand if norm else None, into, dtype)
+
+    def forward(self, *operands: Any, **named: Any) -> Tensor:
+        return self.product(*operands, **named)

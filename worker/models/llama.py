@@ -10,7 +10,7 @@ from hotloop.kernels.operands import Stream
 from hotloop.kernels.rope import HeadTransform
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import CausalLM, DecoderLayer, Positive, Shape, Size, parse
-from hotloop.worker.models.layers import Linear, Normalization
+from hotloop.worker.models.layers import Linear, Normalization, by_inputs, by_outputs
 from hotloop.worker.models.rotary import ROPE_KEYS, Rotary, read_rope
 
 
@@ -52,20 +52,23 @@ class Layer(DecoderLayer):
         super().__init__()
         settings, size = model.settings, model.shape.head_size
         hidden, inner, eps = settings.hidden_size, settings.intermediate_size, settings.rms_norm_eps
-        q, kv = model.shape.heads * size, model.shape.kv_heads * size
+        heads, kv_heads = model.shape.heads, model.shape.kv_heads
+        q, kv = heads * size, kv_heads * size
         qkv = {f"{at}.self_attn.{x}_proj": n for x, n in (("q", q), ("k", kv), ("v", kv))}
         gate_up = {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner}
 
         self.index, self.scale, self.rotary = index, size**-0.5, model.rotary
         self.attention_norm = Normalization(f"{at}.input_layernorm", hidden, eps)
-        self.qkv = Linear(inputs or hidden, qkv, settings.attention_bias or model.qkv_bias)
+        bias, split = settings.attention_bias, by_outputs(heads, kv_heads, kv_heads)
+        self.qkv = Linear(inputs or hidden, qkv, bias or model.qkv_bias, split=split)
         self.head_norms = nn.ModuleList(
             Normalization(f"{at}.self_attn.{x}_norm", size, eps) for x in "qk" if model.qk_norm
         )
-        self.out = Linear(q, {f"{at}.self_attn.o_proj": hidden}, settings.attention_bias)
+        self.out = Linear(q, {f"{at}.self_attn.o_proj": hidden}, bias, split=by_inputs(heads))
         self.mlp_norm = Normalization(f"{at}.post_attention_layernorm", hidden, eps)
-        self.gate_up = Linear(hidden, gate_up, settings.mlp_bias, gated=True)
-        self.down = Linear(inner, {f"{at}.mlp.down_proj": hidden}, settings.mlp_bias)
+        bias = settings.mlp_bias
+        self.gate_up = Linear(hidden, gate_up, bias, gated=True, split=by_outputs(inner, inner))
+        self.down = Linear(inner, {f"{at}.mlp.down_proj": hidden}, bias, split=by_inputs(inner))
 
     @cached_property
     def transform(self) -> HeadTransform:

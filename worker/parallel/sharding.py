@@ -1,14 +1,74 @@
 """Cuts a model that has no memory yet down to one rank's share."""
 
+import copy
+from typing import Any
+
 from torch import nn
 
 from hotloop.protocol.config import EngineConfig
-from hotloop.worker.models.base import CausalLM
-from hotloop.worker.parallel.group import Ranks
+from hotloop.protocol.errors import ConfigError
+from hotloop.worker import models
+from hotloop.worker.models.base import TIED_HEAD, CausalLM
+from hotloop.worker.models.layers import Embedding, Linear, Split
+from hotloop.worker.parallel import tensor
+from hotloop.worker.parallel.group import Group, Ranks
+
+
+def check_size(hf_config: dict[str, Any], size: int, whole_experts: bool) -> None:
+    """Refuse a `tensor_parallel_size` that does not divide the model. It needs no weights."""
+    if size == 1:
+        return
+    family = models.family_of(hf_config)
+    shape = family.describe(hf_config)
+    model = family(hf_config, range(shape.num_layers), 1)
+    splits = _splits(model, whole_experts)
+    most = min(shape.heads, shape.vocab_size)
+    sizes = [n for n in range(1, most + 1) if all(tensor.divides(each, n) for each in splits)]
+    if size not in sizes:
+        widths = sorted({each.runs[0] for each in splits} - {shape.heads} or {shape.heads})
+        raise ConfigError(
+            f"tensor_parallel_size={size} does not divide this model's {shape.heads} attention "
+            f"heads, {shape.kv_heads} KV heads and {' or '.join(map(str, widths))} MLP channels; "
+            f"the sizes that do are {', '.join(map(str, sizes))}. pipeline_parallel_size may be "
+            f"any number up to {shape.num_layers}"
+        )
 
 
 def shard(model: CausalLM, config: EngineConfig, ranks: Ranks) -> None:
+    if ranks.size > 1 or config.parallel.expert:
+        model.is_part_of(copy.deepcopy(model))
     model.stage = config.layers_of(ranks.pipeline.rank)
-    layers = list(model.layers)
-    model.elsewhere = layers[: model.stage.start] + layers[model.stage.stop :]
-    model.layers = nn.ModuleList(layers[model.stage.start : model.stage.stop])
+    model.layers = nn.ModuleList(list(model.layers)[model.stage.start : model.stage.stop])
+    if ranks.tensor.size > 1:
+        _split_tensors(model, config, ranks.tensor)
+    _drop_ends(model, config, ranks)
+
+
+def _splits(model: CausalLM, whole_experts: bool) -> set[Split]:
+    return {part.split for part in model.modules() if isinstance(part, Linear) and part.split}
+
+
+def _split_tensors(model: CausalLM, config: EngineConfig, group: Group) -> None:
+    summing = tensor.Summing(group, config.batch_invariant)
+    for part in model.layers.modules():
+        if isinstance(part, Linear) and part.split:
+            model.cuts.update(tensor.split_linear(part, summing))
+    tokens = tensor.split_vocabulary(model.embedding, model.head, group)
+    model.cuts |= {model.embedding.name: tokens, TIED_HEAD: tokens}
+    heads, kv_heads = (
+        len(tensor.share(n, group)) for n in (model.shape.heads, model.shape.kv_heads)
+    )
+    model.shape = model.shape._replace(heads=heads, kv_heads=kv_heads)
+
+
+def _drop_ends(model: CausalLM, config: EngineConfig, ranks: Ranks) -> None:
+    """Only the first stage embeds, and only the last has a head and a drafter."""
+    drafter = config.model.drafter
+    borrowed = ranks.is_last and (model.shape.tied or (drafter and drafter.caches_next_token))
+    for name, part in list(model.named_children()):
+        if isinstance(part, Embedding):
+            needed = ranks.is_first or (borrowed and name == "embedding")
+        else:
+            needed = ranks.is_last or name not in ("norm", "head")
+        if not needed:
+            delattr(model, name)

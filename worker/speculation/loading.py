@@ -142,10 +142,12 @@ def _recognize(hf_config: dict[str, Any], tensors: Tensors) -> DraftMethod | Non
 
 def _copies(stored: Stored | None, target: CausalLM) -> bool:
     """Whether an embedding is the target's, but for rounding to another 16-bit type."""
-    weight = target.embedding.weight
-    if stored is None or stored.shape != weight.shape:
+    if stored is None or stored.shape != target.whole.embedding.weight.shape:
         return False
-    parts = zip(stored.read().split(_COMPARED_ROWS), weight.split(_COMPARED_ROWS), strict=True)
+    # Looking up gives every rank all of the rows, so they reach the same verdict.
+    ids = torch.arange(stored.shape[0], device=target.embedding.weight.device).int()
+    ours = map(target.embedding, ids.split(_COMPARED_ROWS))
+    parts = zip(stored.read().split(_COMPARED_ROWS), ours, strict=True)
     return all(torch.allclose(a.to(b), b, rtol=2**-6, atol=1e-6) for a, b in parts)
 
 

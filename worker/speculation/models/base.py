@@ -8,7 +8,8 @@ from hotloop.protocol.errors import ConfigError
 from hotloop.worker import weights
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import CausalLM, Shape
-from hotloop.worker.models.layers import Linear, Loadable, Slot
+from hotloop.worker.models.layers import Linear, Loadable
+from hotloop.worker.models.slots import Slot
 from hotloop.worker.tensor_files import Stored
 
 Tensors = dict[str, Stored]

@@ -33,6 +33,9 @@ class _Held(NamedTuple):
     def get_tensor(self, key: str) -> Tensor:
         return self.tensor
 
+    def get_slice(self, key: str) -> Tensor:
+        return self.tensor
+
 
 def held(key: str, file: str, tensor: Tensor) -> Stored:
     """A tensor that is in memory already, or mapped."""

@@ -14,7 +14,8 @@ from hotloop.kernels.norm import add_norm
 from hotloop.kernels.operands import Stream
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import Size, parse
-from hotloop.worker.models.layers import Embedding, Linear, Normalization, Slot, placeholder
+from hotloop.worker.models.layers import Embedding, Linear, Normalization, placeholder
+from hotloop.worker.models.slots import Slot
 from hotloop.worker.speculation.models.base import DraftModel, Source, Tensors, product_bytes
 from hotloop.worker.speculation.models.vocabulary import Vocabulary
 
