@@ -14,6 +14,7 @@ from hotloop.protocol.extend import manifest_path
 from hotloop.protocol.params import SamplingParams
 from hotloop.worker import fp8_config, models
 from hotloop.worker.models.rotary import override_rope
+from hotloop.worker.parallel.sharding import check_size
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -59,6 +60,7 @@ def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
     hf_config = _override(read_json(folder / "config.json"), args.hf_overrides or {})
     shape = models.family_of(hf_config).describe(hf_config)
     fp8_config.check(hf_config.get("quantization_config"))
+    check_size(hf_config, args.tensor_parallel_size, args.enable_expert_parallel)
     if remote:  # only now that the model is known to run
         files = _weight_files(folder, args)
         if not all((folder / file).exists() for file in files):
