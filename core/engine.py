@@ -62,13 +62,11 @@ class EngineCore:
             self._collect(self.adapters)
         if self.grammars.compiling:
             self._collect(self.grammars)
-        if batch := None if self.live.holds else self.scheduler.plan():
+        if batch := self._next_batch():
             self.executor.forward(batch.plan)
             while self.grammars.need_tokens(batch):
                 self._settle_oldest()
             self.in_flight.append((batch, self.executor.sample(self.grammars.masks(batch))))
-            self.scheduler.totals.steps += 1
-            self.scheduler.metrics.step(self.config.max_num_batched_tokens - batch.budget)
         if self.in_flight and (not batch or len(self.in_flight) == self.depth):
             self._settle_oldest()
         if self.live.pending:
@@ -127,6 +125,12 @@ class EngineCore:
         self.in_flight.clear()
         self.grammars.shutdown()
         self.executor.shutdown()
+
+    def _next_batch(self) -> Batch | None:
+        if batch := None if self.live.holds else self.scheduler.plan():
+            self.scheduler.totals.steps += 1
+            self.scheduler.metrics.step(self.config.max_num_batched_tokens - batch.budget)
+        return batch
 
     def _settle_oldest(self) -> None:
         batch, future = self.in_flight.popleft()

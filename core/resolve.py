@@ -86,6 +86,7 @@ def resolve_config(
         worker_extension_cls=args.worker_extension_cls,
         logits_processors=tuple(args.logits_processors or ()),
         profiler=args.profiler_config,
+        data_parallel_size=args.data_parallel_size,
         log_interval=None if args.disable_log_stats else args.stats_interval,
     )
 
@@ -101,6 +102,11 @@ def _parallel(args: EngineArgs, model: ModelInfo) -> ParallelConfig:
         raise ConfigError("eplb_config needs enable_eplb=True")
     if args.enable_eplb and not args.enable_expert_parallel:
         raise ConfigError("enable_eplb needs enable_expert_parallel=True")
+    if args.enable_expert_parallel and args.batch_invariant:
+        raise ConfigError(
+            "batch_invariant=True cannot be honoured with enable_expert_parallel=True: the order "
+            "in which experts' outputs are summed depends on where they are, and on the batch"
+        )
     eplb = (args.eplb_config or EPLBConfig()) if args.enable_eplb else None
     stages = _stages(args, model.num_layers)
     return ParallelConfig(args.tensor_parallel_size, stages, args.enable_expert_parallel, eplb)

@@ -58,6 +58,20 @@ class PromptScore(msgspec.Struct, array_like=True):
     top: int
 
 
+class Pace(msgspec.Struct, array_like=True):
+    """The most that any replica has in a step. Replicas that share experts all go by it.
+
+    So their collectives have one size, and all replay the same graph, or none does.
+    """
+
+    tokens: int = 0
+    requests: int = 0
+    prefills: int = 0
+    adapted: bool = False
+    """Whether a request has a LoRA adapter."""
+    eager: bool = False
+
+
 class StepPlan(msgspec.Struct):
     """One batch. Entry i computes `counts[i]` tokens of row `rows[i]`, from `starts[i]` on.
 
@@ -83,6 +97,8 @@ class StepPlan(msgspec.Struct):
     """No two of them cover the same cell."""
     prompt_scores: list[PromptScore] = []
     feeds: list[Feed] = []
+    pace: Pace | None = None
+    """With it, the plan may have no entries: the step is then for the other replicas' sake."""
 
 
 class Masks(msgspec.Struct):

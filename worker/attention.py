@@ -21,6 +21,12 @@ _DECODES_BESIDE_PREFILLS = 256
 _PREFILLS_IN_A_GRAPH = 16
 
 
+def has_graph(requests: int, prefills: int) -> bool:
+    """Whether every such batch fits a graph, if one has enough tokens."""
+    is_few = requests <= _DECODES_BESIDE_PREFILLS and prefills <= _PREFILLS_IN_A_GRAPH
+    return is_few or not prefills
+
+
 class AttentionBackend(Protocol):
     least_grid: Grid
     """The smallest grid that launches every kernel of the backend."""
@@ -28,8 +34,11 @@ class AttentionBackend(Protocol):
     def graph_grids(self, tokens: int) -> list[Grid]:
         """The grids to capture graphs for, at one padded batch size."""
 
-    def stage(self, entries: Entries, graph_tokens: int | None) -> Grid:
-        """Queue a step's table writes. Choose one of `graph_grids(graph_tokens)` if one fits."""
+    def stage(self, entries: Entries, graph_tokens: int | None, mixed: bool = False) -> Grid:
+        """Queue a step's table writes. Choose one of `graph_grids(graph_tokens)` if one fits.
+
+        mixed: choose only the one with room for prefills.
+        """
 
     def bind(self, grid: Grid, positions: Tensor) -> Attend:
         """The attention of the staged step, once its writes and positions are on the device."""
@@ -44,7 +53,7 @@ class TorchAttention:
     def graph_grids(self, tokens: int) -> list[Grid]:
         return []
 
-    def stage(self, entries: Entries, graph_tokens: int | None) -> Grid:
+    def stage(self, entries: Entries, graph_tokens: int | None, mixed: bool = False) -> Grid:
         self._entries = entries
         return ()
 
@@ -91,9 +100,9 @@ class TritonAttention:
     def graph_grids(self, tokens: int) -> list[Grid]:
         return self._grids[tokens]
 
-    def stage(self, entries: Entries, graph_tokens: int | None) -> Grid:
+    def stage(self, entries: Entries, graph_tokens: int | None, mixed: bool = False) -> Grid:
         narrow, wide = self._planner.plan(entries)
-        grids = self._grids[graph_tokens] if graph_tokens else []
+        grids = self._grids[graph_tokens][-1 if mixed else 0 :] if graph_tokens else []
         fitting = (grid for grid in grids if len(narrow) <= grid[0] and len(wide) <= grid[1])
         grid = next(fitting, (len(narrow), len(wide)))
         for table, items, length in ((self._narrow, narrow, grid[0]), (self._wide, wide, grid[1])):

@@ -33,7 +33,7 @@ class Inputs(Pass):
         """Bring the device's state up to date, and build the step's tokens there."""
         rows, starts, counts = np.array((plan.rows, plan.starts, plan.counts), dtype=np.int32)
         self.rows.update(plan)
-        size, write = self.lay_out(rows, starts, counts), self.tables.write
+        size, write = self.lay_out(rows, starts, counts, plan.pace), self.tables.write
 
         sampled, count = np.array(plan.sampled, dtype=np.intp), len(plan.sampled)
         picks = np.zeros((4, min(size.tokens, self.max_sampled)), np.int32)

@@ -13,7 +13,14 @@ from hotloop.kernels.inputs import TokenInputs, prepare
 from hotloop.kernels.operands import FP8
 from hotloop.kernels.row_state import RowState
 from hotloop.protocol.config import EngineConfig
-from hotloop.worker.attention import AttentionBackend, Grid, TorchAttention, TritonAttention
+from hotloop.protocol.plan import Pace
+from hotloop.worker.attention import (
+    AttentionBackend,
+    Grid,
+    TorchAttention,
+    TritonAttention,
+    has_graph,
+)
 from hotloop.worker.batch import Batch
 from hotloop.worker.device import model_dtype
 from hotloop.worker.kv_cache import KVCache
@@ -98,19 +105,26 @@ class Pass:
         """One that launches every kernel."""
         return BatchSize(tokens, tuple(backend.least_grid for backend in self.backends))
 
-    def lay_out(self, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> BatchSize:
+    def shared_graph_size(self, pace: Pace) -> int | None:
+        """The size of the graph that every replica replays, if they do."""
+        fits = not pace.eager and has_graph(pace.requests, pace.prefills)
+        return self.graph_size(pace.tokens) if fits else None
+
+    def lay_out(
+        self, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray, pace: Pace | None = None
+    ) -> BatchSize:
         """Queue the table writes for a batch. The arrays are those of `Entries`."""
         firsts = counts.cumsum() - counts
-        real, count = int(firsts[-1] + counts[-1]), len(rows)
-        padded = self.graph_size(real)
-        tokens = padded or real
+        real, count = int(counts.sum()), len(rows)
+        padded = self.shared_graph_size(pace) if pace else self.graph_size(real)
+        tokens = padded or real or 1
         layout = np.empty((count + 1, 3), np.int32)
         layout[:count, 0], layout[:count, 1], layout[:count, 2] = rows, firsts, counts
         layout[count] = (-1, real, tokens - real)
         self.entries = self.tables["entries"][: count + 1]
         self.tables.write(self.entries, (), layout)
-        entries = Entries(rows, starts, counts, firsts)
-        return BatchSize(tokens, tuple(backend.stage(entries, padded) for backend in self.backends))
+        entries, mixed = Entries(rows, starts, counts, firsts), bool(pace and pace.prefills)
+        return BatchSize(tokens, tuple(b.stage(entries, padded, mixed) for b in self.backends))
 
     def build(self, state: RowState, lag: int = 0) -> None:
         """Once the writes are flushed, take the batch's tokens from their rows."""

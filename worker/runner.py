@@ -110,10 +110,11 @@ class Runner:
         self._plan, self._prompt_scores = plan, []
         size = self.inputs.stage(plan)
         variant = self.overlay.stage(plan, size.tokens)
+        may_replay = not plan.pace or self.inputs.shared_graph_size(plan.pace)
         if plan.prompt_scores:
             self._score_prompts(plan, self._forward_all(size, variant))
-        elif not self.graphs.replay((size, variant)):
-            self._forward_eagerly(size, variant)
+        elif not (may_replay and self.graphs.replay((size, variant))):
+            (self._forward_eagerly if plan.rows else self._forward_all)(size, variant)
 
     def sample(self, masks: Masks | None = None) -> PendingStep:
         if masks is not None:
@@ -126,7 +127,8 @@ class Runner:
         edited = self.sampler.processors.stage(plan)
         if count and (tops or edited or not self.graphs.replay(self.inputs.graph_size(count))):
             scores = self.draw(count, tops, edited)
-        tokens, drafts = download(self.sampler.tokens[:count]), self._propose(plan)
+        tokens = download(self.sampler.tokens[:count])
+        drafts = self._propose(plan) if plan.rows else []
         failures, done = self.sampler.processors.failures, self._event()
         return PendingStep(tokens, list(tops), scores, self._prompt_scores, drafts, failures, done)
 

@@ -67,6 +67,8 @@ _HELP = {
     "iteration_tokens_total": "Tokens computed in a step.",
     "engine_sleep_state": "1 for the state that the engine is in, and 0 for the others.",
     "weights_version": "How often the weights have changed.",
+    "expert_load_imbalance": "The busiest rank's tokens over the mean, since the last rebalance.",
+    "expert_rebalances": "Times that experts were placed anew.",
     "lora_requests_info": "The adapters of running and of waiting requests, as labels.",
     "spec_decode_num_drafts": "Times that a sequence had drafts verified.",
     "spec_decode_num_draft_tokens": "Draft tokens verified.",
