@@ -7,9 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hotloop.kernels import moe_tiles, runtime
 from hotloop.kernels.linear import linear_torch
+from hotloop.kernels.matvec import MatvecTiles
+from hotloop.kernels.moe_grouped import GroupedTiles, grouped
+from hotloop.kernels.moe_matvec import down_matvec, gate_up_matvec
 from hotloop.kernels.moe_route import ABSENT, Routes
-from hotloop.kernels.operands import Stream, Weight
+from hotloop.kernels.moe_sort import sort_triton
+from hotloop.kernels.norm import add_norm
+from hotloop.kernels.operands import Rows, Stream, Weight
 
 
 class ExpertWeights(NamedTuple):
@@ -39,7 +45,27 @@ def run_experts(
     x: [tokens, hidden], contiguous, as is the result. With `into`, which has nothing pending,
     the result is added to that stream instead, and is to be read only from there.
     """
-    return run_experts_torch(x, routes, experts, into)
+    if not (target := runtime.target_of(x.device)):
+        return run_experts_torch(x, routes, experts, into)
+    stream = into or Stream(torch.zeros_like(x))
+    run_experts_triton(x, routes, experts, stream, tiles_for(routes, experts, target))
+    return stream.values if into or stream.pending is None else add_norm(stream, None).values
+
+
+def tiles_for(routes: Routes, experts: ExpertWeights, target: runtime.Target) -> moe_tiles.Tiles:
+    tokens, top_k = routes.ids.shape
+    products = (
+        _product(experts.gate_up, experts.gate_up_scales, gated=True),
+        _product(experts.down, experts.down_scales, gated=False),
+    )
+    return moe_tiles.choose(
+        runtime.power_of_two(tokens), top_k, experts.choices, products, experts.fixed_order, target
+    )
+
+
+def _product(weight: Tensor, scales: Tensor | None, gated: bool) -> moe_tiles.Product:
+    blocks = scales is not None and scales.shape[1] > 1
+    return moe_tiles.Product(weight.shape[2], weight.element_size(), gated, blocks)
 
 
 def run_experts_torch(
@@ -58,3 +84,26 @@ def run_experts_torch(
             parts[pairs] = (y * routes.weights.flatten()[pairs, None]).to(x.dtype)
     total = parts.view(tokens, top_k, x.shape[1]).sum(1, dtype=torch.float32)
     return into.values.add_(total) if into else total.to(x.dtype)
+
+
+def run_experts_triton(
+    x: Tensor, routes: Routes, experts: ExpertWeights, into: Stream, tiles: moe_tiles.Tiles
+) -> None:
+    assert into.pending is None
+    gate_up, down = (experts.gate_up, experts.gate_up_scales), (experts.down, experts.down_scales)
+    match tiles:
+        case (MatvecTiles() as first, MatvecTiles() as second):
+            inner = gate_up_matvec(x, routes.ids, *gate_up, first)
+            down_matvec(inner, routes, *down, into.values, second)
+        case (GroupedTiles() as first, GroupedTiles() as second):
+            (tokens, top_k), (slots, hidden, width) = routes.ids.shape, experts.down.shape
+            order = sort_triton(routes.ids, slots, first.tokens)
+            inner = x.new_empty(tokens, top_k, width)
+            grouped(_rows(x, experts), order, *gate_up, None, inner, first)
+            into.pending = x.new_empty(top_k, tokens, hidden)
+            rows = _rows(inner.view(-1, width), experts)
+            grouped(rows, order, *down, routes.weights, into.pending, second)
+
+
+def _rows(x: Tensor, experts: ExpertWeights) -> Rows:
+    return Rows(x) if experts.down_scales is None else add_norm(Stream(x), None, quantize=True)
