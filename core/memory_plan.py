@@ -2,7 +2,7 @@
 
 import math
 
-import msgspec
+from msgspec.structs import replace
 
 from hotloop.core.executor.base import Report
 from hotloop.protocol.args import EngineArgs
@@ -11,6 +11,21 @@ from hotloop.protocol.errors import ConfigError, InsufficientMemoryError, in_uni
 
 _GPU_SHARE = 0.92
 _CPU_CACHE_BYTES = 4 * 2**30
+
+
+def tightest(args: EngineArgs, config: EngineConfig, ranks: list[MemoryReport]) -> MemoryReport:
+    """One report for all ranks, such that a number of blocks that it allows fits each of them."""
+    sharers = config.device.sharers
+    # Each measured what all of a device's ranks had left, and allowed for its own step only.
+    spare = [(each.available - (sharers - 1) * each.working) // sharers for each in ranks]
+    ranks = [replace(each, available=size) for each, size in zip(ranks, spare, strict=True)]
+    least = min(ranks, key=lambda r: (_wanted_bytes(args, config, r)[0] // r.block, -r.block))
+    return replace(
+        least,
+        available=min(each.available * least.block // each.block for each in ranks),
+        max_blocks=min(each.max_blocks for each in ranks),
+        draft_share=ranks[-1].draft_share,
+    )
 
 
 def size_cache(
@@ -49,9 +64,7 @@ def size_cache(
         f"{in_units(memory.working)}, KV cache {in_units(num_blocks * memory.block)} "
         f"({num_blocks * config.block_size:,} tokens; context {context:,})"
     )
-    return msgspec.structs.replace(
-        config, num_blocks=num_blocks, max_model_len=context, memory=memory
-    )
+    return replace(config, num_blocks=num_blocks, max_model_len=context, memory=memory)
 
 
 def _wanted_bytes(args: EngineArgs, config: EngineConfig, memory: MemoryReport) -> tuple[int, str]:
@@ -63,10 +76,11 @@ def _wanted_bytes(args: EngineArgs, config: EngineConfig, memory: MemoryReport) 
         return args.kv_cache_memory_bytes, f"kv_cache_memory_bytes={args.kv_cache_memory_bytes}"
     longest = _blocks_for(config, config.max_model_len) * memory.block
     if config.device.kind == "cpu" and args.gpu_memory_utilization is None:
-        modest = min(_CPU_CACHE_BYTES, memory.available // 2, config.max_num_seqs * longest)
+        usual = _CPU_CACHE_BYTES // config.device.sharers
+        modest = min(usual, memory.available // 2, config.max_num_seqs * longest)
         return max(modest, longest if args.max_model_len else 0), "the default on a CPU"
     share = args.gpu_memory_utilization or _GPU_SHARE
-    budget = int(share * config.device.total_bytes)
+    budget = int(share * config.device.total_bytes) // config.device.sharers
     return budget - memory.weights - memory.working, f"gpu_memory_utilization={share}"
 
 

@@ -1,28 +1,51 @@
 """Start-up, in order: inspect, resolve the config, load, size the cache, warm up."""
 
+import dataclasses
 import time
 
 from hotloop.core import memory_plan
-from hotloop.core.executor.base import Executor, Report
+from hotloop.core.executor.base import Executor, Owner, Report
 from hotloop.core.resolve import resolve_config
 from hotloop.protocol.args import EngineArgs
-from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.config import DeviceInfo, EngineConfig
+from hotloop.protocol.errors import ConfigError
 
 
-def local_executor(report: Report) -> Executor:
+def make_executor(args: EngineArgs, owner: Owner) -> Executor:
+    """It starts nothing before `inspect`."""
+    if args.backend == "uni":
+        return local_executor(owner.report, owner.replica)
+    from hotloop.core.executor.distributed import DistributedExecutor
+    from hotloop.core.executor.processes import ProcessLauncher
+
+    return DistributedExecutor(args, ProcessLauncher(args), owner)
+
+
+def local_executor(report: Report, replica: int = 0) -> Executor:
     report("Loading PyTorch")
     from hotloop.core.executor.local import LocalExecutor  # the first import of torch
 
-    return LocalExecutor()
+    return LocalExecutor(replica)
 
 
 def start(args: EngineArgs, executor: Executor, report: Report) -> EngineConfig:
     began = time.monotonic()
     model, device = executor.inspect(args, report)
-    config = resolve_config(args, model, device, report)
+    config = resolve_config(_fit_to_sharing(args, device, report), model, device, report)
     report(f"Loading {model.name} on {device.name} in {config.dtype}")
     memory = executor.load(config, report)
     config = memory_plan.size_cache(args, config, memory, report)
     executor.start(config, report)
     report(f"Ready after {time.monotonic() - began:.1f} s")
     return config
+
+
+def _fit_to_sharing(args: EngineArgs, device: DeviceInfo, report: Report) -> EngineArgs:
+    exchanges = args.ranks > 1 or args.enable_expert_parallel
+    if device.kind != "cuda" or device.sharers == 1 or not exchanges:
+        return args
+    why = f"{device.sharers} ranks share a GPU, so they exchange tensors over gloo"
+    if args.cudagraph_capture_sizes:
+        raise ConfigError(f"cudagraph_capture_sizes cannot be honoured: {why}")
+    report(f"CUDA graphs are off: {why}")
+    return dataclasses.replace(args, enforce_eager=True)

@@ -6,17 +6,16 @@ import os
 import re
 import socket
 import stat
-import tempfile
 from typing import Any
 
 import zmq
 from zmq.utils import z85
 
+from hotloop.protocol.children import private_folder as private_folder
 from hotloop.protocol.errors import ConfigError
 
 _TCP = re.compile(r"tcp://(?:\[([^]]+)\]|([\w.*-]+)):(\d{1,5})")
 _LONGEST_PATH = 103
-_LONGEST_TEMP_PATH = 70
 _SHORTEST_KEY = 16
 _BACKLOG = 4096
 # ZeroMQ's own thread answers these, however busy Python is. They find a peer that has vanished.
@@ -42,12 +41,6 @@ def check_address(address: str, key: str | None) -> None:
 
 def path_of(address: str) -> str:
     return address.removeprefix("ipc://")
-
-
-def private_folder() -> str:
-    """A new folder that only this user can enter, whose path leaves room for a socket's name."""
-    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
-    return tempfile.mkdtemp(prefix="hotloop-", dir=None if short else "/tmp")
 
 
 def listen(address: str) -> tuple[socket.socket, str]:

@@ -93,16 +93,23 @@ class InProcessTransport:
         if not isinstance(self._inbox.get(), Hello):
             return
         try:
+            from hotloop.core import startup
             from hotloop.core.engine import EngineCore
+            from hotloop.core.executor.base import Owner
 
-            core = EngineCore(args, lambda text: self._post([Progress(text)]))
+            owner = Owner(lambda text: self._post([Progress(text)]), on_failure=self._fail)
+            core = EngineCore(args, owner.report, startup.make_executor(args, owner))
             try:
                 self._post([Ready(PROTOCOL_VERSION, core.config), Status([ReplicaStatus("ready")])])
                 self._serve(core)
             finally:
                 core.shutdown()
         except BaseException as error:
-            self._post([Failure(ErrorInfo.of(error))])
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        self._post([Failure(ErrorInfo.of(error))])
+        self._inbox.put(None)
 
     def _serve(self, core: "EngineCore") -> None:
         while True:

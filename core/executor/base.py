@@ -1,15 +1,31 @@
 """The interface through which the core drives its devices."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import DeviceInfo, EngineConfig, MemoryReport, ModelInfo
+from hotloop.protocol.errors import EngineDeadError
 from hotloop.protocol.messages import CallResult, WorkerOperation
 from hotloop.protocol.plan import Masks, StepPlan, StepResult
 
 Report = Callable[[str], None]
 """Shows the user a line about start-up, or of statistics."""
+
+
+@dataclass(frozen=True)
+class Owner:
+    """What an executor knows of the process or thread that runs its core."""
+
+    report: Report
+    replica: int = 0
+    folder: str | None = None
+    """A private one that is removed even if the core is killed."""
+    on_failure: Callable[[EngineDeadError], object] = lambda error: None
+    """Called once, on any thread, when the ranks are lost. Every call raises from then on."""
+    on_computed: Callable[[float], object] = lambda seconds: None
+    """Told of the CPU time that other processes spend on a long step."""
 
 
 class StepFuture(Protocol):
