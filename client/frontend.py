@@ -24,11 +24,11 @@ from hotloop.client.telemetry.metrics import PREFIX, Metric, name_measures
 from hotloop.client.telemetry.tracing import Tracer
 from hotloop.client.text.chat import ChatFormat, Conversation
 from hotloop.client.text.tokenizer import Tokenizer
-from hotloop.client.transport.address import check_address, client_options
 from hotloop.client.transport.base import Transport
 from hotloop.client.transport.dealer import DealerTransport
 from hotloop.client.transport.in_process import InProcessTransport
 from hotloop.protocol import extend
+from hotloop.protocol.address import check_address, client_options
 from hotloop.protocol.args import EngineArgs, checked
 from hotloop.protocol.errors import ConfigError, EngineDeadError
 from hotloop.protocol.messages import (

@@ -1,20 +1,12 @@
-"""What the processes of an engine are started with: a private folder, and an environment."""
+"""The environment that the processes of an engine are started with."""
 
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 from hotloop.protocol.args import EngineArgs
 
 _IMPORT_ROOT = str(Path(__file__).parents[2])  # not resolved: hotloop/protocol may be a symlink
-_LONGEST_TEMP_PATH = 70
-
-
-def private_folder() -> str:
-    """A new folder that only this user can enter, whose path leaves room for a socket's name."""
-    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
-    return tempfile.mkdtemp(prefix="hotloop-", dir=None if short else "/tmp")
 
 
 def environment(args: EngineArgs) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import zmq
 
-from hotloop.client.transport.address import path_of
+from hotloop.protocol.address import path_of
 from hotloop.protocol.codec import Decoder, Encoder
 from hotloop.protocol.endpoint import Frames, has_message, watch_disconnects
 from hotloop.protocol.errors import EngineDeadError, ProtocolError

@@ -14,7 +14,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from hotloop.core.executor.base import Owner
-from hotloop.protocol.children import private_folder
+from hotloop.protocol.address import private_folder
 from hotloop.protocol.codec import Decoder, Encoder
 from hotloop.protocol.errors import EngineDeadError
 from hotloop.protocol.messages import PROTOCOL_VERSION
