@@ -209,13 +209,16 @@ class Live:
         self._wake([tag for tag in _TAGS if tag not in wanted.asleep])
 
     def _join(self, join: live.JoinGroup) -> CallResult:
-        replicas = self._scheduler.config.data_parallel_size
-        if join.rank_offset + replicas > join.world_size:
+        """The executor adds each worker's rank within the replica."""
+        config = self._scheduler.config
+        replicas, ranks = config.data_parallel_size, config.parallel.size
+        if join.rank_offset + replicas * ranks > join.world_size:
             raise ConfigError(
-                f"world_size={join.world_size} has no room for {replicas} "
-                f"replicas from rank_offset={join.rank_offset}"
+                f"world_size={join.world_size} has no room for {replicas} replicas"
+                f"{f' of {ranks} ranks' if ranks > 1 else ''} from rank_offset={join.rank_offset}"
             )
-        return self._executor.call(replace(join, rank_offset=join.rank_offset + self._replica))
+        first = join.rank_offset + self._replica * ranks
+        return self._executor.call(replace(join, rank_offset=first))
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -187,7 +187,7 @@ class JoinGroup(Message):
     address: str
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
     rank_offset: Annotated[int, msgspec.Meta(ge=1)]
-    """The first replica's rank."""
+    """The first worker's rank."""
     world_size: Annotated[int, msgspec.Meta(ge=2, le=4096)]
     backend: Literal["gloo", "nccl"]
     timeout: Annotated[float, msgspec.Meta(gt=0, le=600)]

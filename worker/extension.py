@@ -18,6 +18,7 @@ from hotloop.protocol.errors import ConfigError, InvalidRequestError
 from hotloop.protocol.plain import Packed, pack, unpack
 from hotloop.worker.export.manifest import Layout
 from hotloop.worker.export.saving import save
+from hotloop.worker.live.destinations import Destinations
 from hotloop.worker.live.updates import load_named
 from hotloop.worker.models.base import CausalLM
 from hotloop.worker.weight_watch import WeightWatch
@@ -111,7 +112,7 @@ class Extension:
         """Made for the first call, so that an extension's `__init__` finds the model loaded."""
         view, runner = object.__new__(self._class), self._worker.runner
         view.config, view.device = self._config, runner.device
-        view.rank, view.world_size = self._layout
+        view.rank, view.world_size = runner.ranks.rank, runner.ranks.size
         view.model_runner = SimpleNamespace(model=runner.model)
         # vLLM's models have this method, and its users' extensions call it there.
         view.load_weights = vars(runner.model)["load_weights"] = self._load_weights
@@ -122,8 +123,9 @@ class Extension:
         """A list is checked whole. An iterator may reuse a buffer, so it is taken pair by pair."""
         pairs = weights.items() if isinstance(weights, Mapping) else weights
         names: set[str] = set()
+        index = Destinations(self._worker.runner.model)
         for batch in ([pair] for pair in pairs) if isinstance(pairs, Iterator) else [pairs]:
-            names.update(written := load_named(self._worker.runner.model, batch))
+            names.update(written := load_named(index, batch))
             self._loaded.update(written)
         return names
 

@@ -16,6 +16,7 @@ from hotloop.protocol.errors import CheckpointError, ConfigError
 from hotloop.worker.device import require_fp8, torch_device
 from hotloop.worker.models.base import CausalLM
 from hotloop.worker.models.layers import Linear, placeholder
+from hotloop.worker.models.moe import Experts
 from hotloop.worker.models.slots import Cut, Slot
 from hotloop.worker.tensor_files import Stored
 
@@ -37,13 +38,16 @@ def convert_layers(
     # In a published checkpoint, a layer left in 16 bits was left so on purpose.
     everywhere = not published and (config.quantization or dummy_fp8)
     for layer in layers.modules():
-        if not isinstance(layer, Linear):
+        if not isinstance(layer, Linear | Experts):
             continue
-        stored = published.intersection(f"{source}.weight" for source in layer.sources)
+        stored = published.intersection(slot.name for slot in layer.slots()) if published else ()
         if stored or everywhere:
             require_fp8(torch_device(config.device), "an FP8 model")
-            outputs, inputs = layer.weight.shape
             blocks = any(_has_blocks(name, tensors or {}) for name in stored)
+            if isinstance(layer, Experts):
+                layer.use_fp8(blocks)
+                continue
+            outputs, inputs = layer.weight.shape
             layer.weight = placeholder(outputs, inputs, dtype=FP8)
             rows = math.ceil(inputs / SCALE_BLOCK) if blocks else 1
             layer.scales = torch.empty(rows, outputs, dtype=torch.float32, device="meta")

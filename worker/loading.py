@@ -10,8 +10,10 @@ from hotloop.worker import arena, checkpoint, fp8, models, weights
 from hotloop.worker.device import model_dtype
 from hotloop.worker.export.manifest import Layout
 from hotloop.worker.export.opening import open_saved
+from hotloop.worker.models import aliases
 from hotloop.worker.models.base import CausalLM
 from hotloop.worker.models.layers import Linear
+from hotloop.worker.models.moe import Experts
 from hotloop.worker.models.rotary import Rotary
 from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.parallel.sharding import shard
@@ -40,7 +42,7 @@ def prepare(model: nn.Module, config: EngineConfig) -> None:
     for module in model.modules():
         if isinstance(module, Rotary):
             module.fill()
-        elif isinstance(module, Linear):
+        elif isinstance(module, Linear | Experts):
             module.fixed_order = config.batch_invariant
 
 
@@ -54,4 +56,4 @@ def open_source(model: CausalLM, config: EngineConfig) -> dict[str, Stored] | No
     manifest = manifest_path(config.model.folder, options, layout.rank)
     if load_format != "safetensors" and (load_format != "auto" or manifest.exists()):
         return open_saved(manifest, load_format, options, layout)
-    return list_tensors(Path(config.model.folder), model.prefix)
+    return aliases.resolve(model.whole, list_tensors(Path(config.model.folder), model.prefix))

@@ -59,7 +59,7 @@ class ExtendCalls:
             if seconds is not None:
                 raise InvalidRequestError("timeout", f"cannot be honoured for {method}")
             yield from getattr(self, method).__wrapped__(self, *args, **kwargs)
-            return [None] * self.config.data_parallel_size
+            return [None] * self.config.data_parallel_size * self.config.parallel.size
         return (yield from self._call_workers(method, seconds, args, kwargs))
 
     @control

@@ -3,19 +3,16 @@
 import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from hotloop.client.control import tensors
 from hotloop.client.control.base import Steps, control
-from hotloop.client.transport.in_process import InProcessTransport
 from hotloop.protocol import live
+from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import InvalidRequestError
-
-if TYPE_CHECKING:
-    from hotloop.client.session import Session
 
 T = TypeVar("T")
 
@@ -28,7 +25,7 @@ _CONFIG_KEYS = {
 
 class LiveCalls:
     config: EngineConfig
-    _session: "Session"
+    engine_args: EngineArgs
 
     @control
     def sleep(self, level: int = 1, mode: live.Mode = "abort") -> Steps[None]:
@@ -83,7 +80,8 @@ class LiveCalls:
     ) -> Steps[int]:
         """Overwrite some or all weights, by their Hugging Face names. Returns the new version."""
         given = tensors.collect(named_tensors)
-        in_process = isinstance(self._session.transport, InProcessTransport)
+        args = self.engine_args
+        in_process = not args.multiprocess and args.backend in ("uni", "external_launcher")
         with tensors.proof_of_place(given) as proof:
             targets = yield live.CheckWeights(tensors.specs(given), proof)
             given = tensors.distinct(given, targets[0].names)
@@ -124,9 +122,9 @@ class LiveCalls:
         backend: Literal["gloo", "nccl"] | None = None,
         timeout: float = 60.0,
     ) -> Steps[None]:
-        """Join a trainer's `WeightSender`. The replicas take the ranks from `rank_offset` up."""
+        """Join a trainer's `WeightSender`. Each worker takes a rank, from `rank_offset` up."""
         if world_size is None and isinstance(rank_offset, int):
-            world_size = rank_offset + self.config.data_parallel_size
+            world_size = rank_offset + self.config.data_parallel_size * self.config.parallel.size
         yield _checked(
             live.JoinGroup,
             address=master_address,

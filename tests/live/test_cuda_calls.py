@@ -187,7 +187,9 @@ def test_tensors_go_as_handles_to_the_replica_on_their_gpu(stepped, new, monkeyp
         opened = []
         for slot in model.slots():
             slot.values.zero_()
-        updates.Update(model, tensors.specs(list(views.items())), gpu).take(pieces)
+        updates.Update(updates.Destinations(model), tensors.specs(list(views.items())), gpu).take(
+            pieces
+        )
         assert len(opened) == (len(views) if gpu == "A" else 0)
         expected = {name.removeprefix("model."): tensor for name, tensor in views.items()}
         assert all(slot.values.equal(expected[slot.name]) for slot in model.slots())

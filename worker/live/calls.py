@@ -11,7 +11,8 @@ from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import InvalidRequestError, WeightUpdateError
 from hotloop.worker.arena import Arenas
 from hotloop.worker.live import sources
-from hotloop.worker.live.updates import Update, find_slots, gpu_for
+from hotloop.worker.live.destinations import Destinations
+from hotloop.worker.live.updates import Update, gpu_for
 from hotloop.worker.models.base import CausalLM
 
 if TYPE_CHECKING:
@@ -39,10 +40,11 @@ class LiveCalls:
             case live.ListWeights():
                 return live.Targets(list(model.all_slots()))
             case live.CheckWeights(tensors, proof):
-                names = [each[0].name if each else "" for each in find_slots(model, tensors)]
+                names = [found.name for found in Destinations(model).find(tensors)]
                 return live.Targets(names, gpu_for(proof, self._device))
             case live.BeginUpdate(update, tensors, _, proof):
-                self._updates[update] = Update(model, tensors, gpu_for(proof, self._device))
+                gpu = gpu_for(proof, self._device)
+                self._updates[update] = Update(Destinations(model), tensors, gpu)
             case live.WriteWeights(update, pieces):
                 self._updates[update].take(pieces)
             case live.ReceiveWeights(update):

@@ -23,7 +23,8 @@ class WeightSender:
     """Listens on `address`, which the engine must be able to reach, and has the engine join.
 
     `engine` is an `LLM`, or anything else with its blocking `init_weight_transfer_engine` and
-    `receive_weights`, such as a wrapper around the HTTP routes; `replicas` must then be given.
+    `receive_weights`, such as a wrapper around the HTTP routes; `replicas` must then be given, and
+    `ranks` too if each replica has several.
     A CUDA `device` sends over NCCL, which needs a GPU other than the engine's, and "cpu" over gloo.
     """
 
@@ -35,6 +36,7 @@ class WeightSender:
         *,
         device: torch.device | str = "cpu",
         replicas: int | None = None,
+        ranks: int | None = None,
         timeout: float = 60.0,
     ) -> None:
         where = torch.device(device)
@@ -43,11 +45,14 @@ class WeightSender:
         backend: Literal["gloo", "nccl"] = "nccl" if where.type == "cuda" else "gloo"
         check_backend(backend, where)
         self._engine, self._timeout = engine, timeout
-        self._replicas = engine.config.data_parallel_size if replicas is None else replicas
+        replicas = engine.config.data_parallel_size if replicas is None else replicas
+        if ranks is None:
+            ranks = engine.config.parallel.size if hasattr(engine, "config") else 1
+        self._workers = replicas * ranks
         self._ready = 0
         self._group: Group | None = None
         store = self._store = _listen(address, port, timeout)
-        join = JoinGroup(address, store.port, 1, 1 + self._replicas, backend, timeout)
+        join = JoinGroup(address, store.port, 1, 1 + self._workers, backend, timeout)
 
         def connect() -> None:
             self._group = Group(store, join, 0, where)
@@ -93,10 +98,10 @@ class WeightSender:
         self.close()
 
     def _together(self, theirs: Callable[[], Any], ours: Callable[[], None]) -> Any:
-        """Call the engine, and do our half once every replica has begun its own."""
+        """Call the engine, and do our half once every worker has begun its own."""
         answer, deadline = in_background(theirs), time.monotonic() + self._timeout
         try:
-            while self._store.add(READY, 0) < self._ready + self._replicas:
+            while self._store.add(READY, 0) < self._ready + self._workers:
                 if wait([answer], _POLL_SECONDS).done:
                     if inspect.iscoroutine(result := answer.result()):
                         result.close()
@@ -113,7 +118,7 @@ class WeightSender:
             if not (self._group and answer.done() and self._store.add(READY, 0) == self._ready):
                 self.close()
             raise
-        self._ready += self._replicas
+        self._ready += self._workers
         return result
 
 

@@ -13,47 +13,17 @@ from torch import Tensor
 from hotloop.protocol import live
 from hotloop.protocol.errors import InvalidRequestError
 from hotloop.worker import weights
-from hotloop.worker.models.base import TIED_HEAD, CausalLM
+from hotloop.worker.live.destinations import Destinations
 from hotloop.worker.models.slots import Slot
 
-_FLOATS = ("float64", "float32", "float16", "bfloat16")
 
-
-def find_slots(model: CausalLM, specs: list[live.TensorSpec]) -> list[list[Slot]]:
-    """Where each tensor goes. One that checkpoints hold and we do not use goes nowhere."""
-    slots = model.all_slots()
-    if model.shape.tied:
-        slots[TIED_HEAD] = slots[model.whole.embedding.name]
-    found, seen = [], set()
-    for spec in specs:
-        name = spec.name.removeprefix(model.prefix)
-        if name in seen:
-            raise InvalidRequestError(spec.name, "is given twice")
-        seen.add(name)
-        if places := slots.get(name, []):
-            _check(spec, places[0])
-        elif not weights.is_ignorable(name) and not name.startswith(model.spare_prefixes):
-            last = next(name for name in reversed(slots) if name != TIED_HEAD)
-            problem = f"is not a tensor of this model, whose names are like {model.prefix}{last}"
-            raise InvalidRequestError(spec.name, problem)
-        found.append(places)
-    return found
-
-
-def load_named(model: CausalLM, named: Iterable[tuple[str, Tensor]]) -> list[str]:
-    """Check all of these tensors, then write them. Returns the names of the slots written."""
+def load_named(index: Destinations, named: Iterable[tuple[str, Tensor]]) -> list[str]:
+    """Check all of these tensors, then write them. Returns the names of this rank's slots."""
     pairs = list(named)
     specs = [live.TensorSpec(n, str(t.dtype).removeprefix("torch."), [*t.shape]) for n, t in pairs]
-    update = Update(model, specs, gpu=None)
-    update.take([live.Reference(index, tensor) for index, (_, tensor) in enumerate(pairs)])
-    return update.outcome().written
-
-
-def _check(spec: live.TensorSpec, slot: Slot) -> None:
-    if spec.shape != (shape := slot.shape):
-        raise InvalidRequestError(spec.name, f"has shape {spec.shape}, but the model's is {shape}")
-    if spec.dtype not in _FLOATS:
-        raise InvalidRequestError(spec.name, f"is {spec.dtype}; send {', '.join(_FLOATS)}")
+    update = Update(index, specs, gpu=None)
+    update.take([live.Reference(at, tensor) for at, (_, tensor) in enumerate(pairs)])
+    return [name for name in update.outcome().written if index.slots[name][0].held]
 
 
 def gpu_for(proof: str, device: torch.device) -> str | None:
@@ -68,10 +38,10 @@ def gpu_for(proof: str, device: torch.device) -> str | None:
 class Update:
     """A tensor is written only once it is whole, so each is either old or new."""
 
-    def __init__(self, model: CausalLM, specs: list[live.TensorSpec], gpu: str | None) -> None:
+    def __init__(self, index: Destinations, specs: list[live.TensorSpec], gpu: str | None) -> None:
         self.specs, self._gpu = specs, gpu
-        self._slots = find_slots(model, specs)
-        self._device = next(model.parameters()).device
+        self._parts = [found.parts for found in index.find(specs)]
+        self._slots, self._device = index.slots, index.device
         self._done: set[int] = set()
         self._written: set[str] = set()
         self._touched = False
@@ -79,7 +49,7 @@ class Update:
         """The index, the bytes so far and the buffer of the tensor that is arriving in parts."""
 
     def outcome(self) -> live.Outcome:
-        names = dict.fromkeys(places[0].name for places in self._slots if places)
+        names = dict.fromkeys(name for parts in self._parts for name in parts)
         unwritten = [name for name in names if name not in self._written]
         return live.Outcome(sorted(self._written), unwritten, self._touched)
 
@@ -89,7 +59,7 @@ class Update:
             for piece in pieces:
                 if piece.index >= len(self.specs):
                     raise InvalidRequestError("index", f"the update has no tensor {piece.index}")
-                if piece.index in self._done or not self._slots[piece.index]:
+                if piece.index in self._done or not self._parts[piece.index]:
                     continue
                 if isinstance(piece, live.Reference):
                     self.put(piece.index, piece.tensor)
@@ -103,21 +73,26 @@ class Update:
                 torch.cuda.synchronize(self._device)
 
     def put(self, index: int, tensor: object) -> None:
-        spec, places = self.specs[index], self._slots[index]
-        if not places:
+        spec, parts = self.specs[index], self._parts[index]
+        if not parts:
             return
         if not isinstance(tensor, Tensor) or list(tensor.shape) != spec.shape:
             raise InvalidRequestError(spec.name, "is not the tensor that was announced")
+        for name, at in parts.items():
+            self._write(self._slots[name], tensor.detach()[at], spec.name)
+        self._done.add(index)
+
+    def _write(self, places: list[Slot], tensor: Tensor, given_as: str) -> None:
+        """A tensor that other ranks hold counts too, so that all ranks tell the same story."""
         if (slot := places[0]).name not in self._written:
             self._touched = True
             for place in places:
-                weights.write(place, tensor.detach())
+                weights.write(place, tensor)
             self._written.add(slot.name)
         elif slot.held and not torch.equal(slot.values, slot.piece(tensor).to(slot.values)):
             self._written.remove(slot.name)
             problem = "differs from the matrix that it is tied to in this model"
-            raise InvalidRequestError(spec.name, problem)
-        self._done.add(index)
+            raise InvalidRequestError(given_as, problem)
 
     def _gather(self, piece: live.Bytes) -> None:
         spec, data = self.specs[piece.index], piece.data.reshape(-1).view(np.uint8)

@@ -13,7 +13,6 @@ from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.checkpoint import read_json
 from hotloop.worker.lora.settings import CONFIG_FILE, Settings, read_settings
 from hotloop.worker.lora.slots import Packed, Slots, Target
-from hotloop.worker.models.layers import Embedding
 
 _SAFE_FILE, _TORCH_FILE = "adapter_model.safetensors", "adapter_model.bin"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -28,13 +27,14 @@ _SKETCH_ROWS, _SKETCH_TOLERANCE = 4096, 0.02
 class Adapter:
     packed: Packed
     digest: str
-    base_copies: dict[str, tuple[Target, Tensor]]
-    """PEFT saves a targeted embedding or head whole. These are sketches of the unchecked ones."""
+    base_copies: dict[str, tuple[Tensor, Tensor]]
+    """PEFT saves a targeted embedding or head whole. For each unchecked one, this rank's
+    rows of the model's, and a sketch of the same rows of the copy."""
 
     def check_base_copies(self) -> None:
         """It reads the model's weights, and so belongs on the thread that may put them to sleep."""
-        for key, (target, saved) in self.base_copies.items():
-            ours = _sketch(target.part.weight).cpu()
+        for key, (weight, saved) in self.base_copies.items():
+            ours = _sketch(weight).cpu()
             error, size = (saved - ours)[:, 1:].abs().amax(1), ours[:, 0]
             if not (error <= _SKETCH_TOLERANCE * size + 1e-6).all():
                 problem = "differs from the model's own, and replacing weights is not supported"
@@ -47,13 +47,13 @@ def read_adapter(path: str, slots: Slots, prefix: str, max_rank: int) -> Adapter
     folder = _locate(path)
     settings = read_settings(read_json(folder / CONFIG_FILE))
     halves: dict[str, dict[str, Tensor]] = {}
-    copies = {}
+    copies: dict[str, tuple[Tensor, Tensor]] = {}
     for key, tensor in _tensors(folder).items():
         found = _KEY.fullmatch(key)
         target = slots.targets.get(found["module"].removeprefix(prefix)) if found else None
         if not found or not target:
             raise CheckpointError(f"the tensor {key} matches nothing in this model")
-        module, is_table = found["module"], isinstance(target.part, Embedding)
+        module, is_table = found["module"], target.is_table
         if half := found["table" if is_table else "linear"]:
             _check_half(key, tensor, half, target, settings.rank(module), max_rank)
             if not settings.selects(module):
@@ -62,11 +62,12 @@ def read_adapter(path: str, slots: Slots, prefix: str, max_rank: int) -> Adapter
                 raise CheckpointError(f"the tensor {key} is stored twice")
         elif found["table"] or found["linear"] or not (is_table or module == "lm_head"):
             raise CheckpointError(f"the tensor {key} is not a LoRA matrix of its module")
-        elif tensor.shape != (shape := target.part.weight.shape):
-            problem = f"has shape {list(tensor.shape)}, not {list(shape)}"
+        elif list(tensor.shape) != target.shape:
+            problem = f"has shape {list(tensor.shape)}, not {target.shape}"
             raise CheckpointError(f"{key} {problem}; added tokens are not supported")
-        else:
-            copies[key] = target, _sketch(tensor)
+        elif target.part is not None:
+            rows = target.cut.take(tensor) if target.cut else tensor
+            copies[key] = target.part.weight, _sketch(rows)
     pairs = _pairs(halves, settings, prefix)
     packed = slots.pack(pairs)
     if not packed.values.isfinite().all():

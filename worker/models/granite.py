@@ -8,7 +8,7 @@ from torch import Tensor
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import Positive, parse
 from hotloop.worker.models.layers import Normalization
-from hotloop.worker.models.llama import Layer, Llama
+from hotloop.worker.models.llama import Attending, Llama
 
 
 class Factors(msgspec.Struct):
@@ -33,7 +33,7 @@ class Granite(Llama):
         for module in self.modules():
             if isinstance(module, Normalization):
                 module.eps /= factors.residual_multiplier**2
-            elif isinstance(module, Layer):
+            elif isinstance(module, Attending):
                 module.scale = factors.attention_multiplier
 
     def embed(self, batch: Batch) -> Tensor:

@@ -46,16 +46,17 @@ class Blueprint(NamedTuple):
     qk_norm: bool
 
 
-class Layer(DecoderLayer):
+class Attending(DecoderLayer):
+    """A layer but for its MLP."""
+
     def __init__(self, index: int, at: str, model: Blueprint, inputs: int | None = None) -> None:
         """at: its name in the checkpoint. inputs: attention's, if wider than the stream."""
         super().__init__()
         settings, size = model.settings, model.shape.head_size
-        hidden, inner, eps = settings.hidden_size, settings.intermediate_size, settings.rms_norm_eps
+        hidden, eps = settings.hidden_size, settings.rms_norm_eps
         heads, kv_heads = model.shape.heads, model.shape.kv_heads
         q, kv = heads * size, kv_heads * size
         qkv = {f"{at}.self_attn.{x}_proj": n for x, n in (("q", q), ("k", kv), ("v", kv))}
-        gate_up = {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner}
 
         self.index, self.scale, self.rotary = index, size**-0.5, model.rotary
         self.attention_norm = Normalization(f"{at}.input_layernorm", hidden, eps)
@@ -66,9 +67,6 @@ class Layer(DecoderLayer):
         )
         self.out = Linear(q, {f"{at}.self_attn.o_proj": hidden}, bias, split=by_inputs(heads))
         self.mlp_norm = Normalization(f"{at}.post_attention_layernorm", hidden, eps)
-        bias = settings.mlp_bias
-        self.gate_up = Linear(hidden, gate_up, bias, gated=True, split=by_outputs(inner, inner))
-        self.down = Linear(inner, {f"{at}.mlp.down_proj": hidden}, bias, split=by_inputs(inner))
 
     @cached_property
     def transform(self) -> HeadTransform:
@@ -78,6 +76,16 @@ class Layer(DecoderLayer):
     def attend(self, stream: Stream, batch: Batch) -> Tensor:
         qkv = self.qkv(stream, self.attention_norm)
         return batch.attend(self.index, qkv, self.transform, self.scale)
+
+
+class Layer(Attending):
+    def __init__(self, index: int, at: str, model: Blueprint, inputs: int | None = None) -> None:
+        super().__init__(index, at, model, inputs)
+        settings = model.settings
+        hidden, inner, bias = settings.hidden_size, settings.intermediate_size, settings.mlp_bias
+        gate_up = {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner}
+        self.gate_up = Linear(hidden, gate_up, bias, gated=True, split=by_outputs(inner, inner))
+        self.down = Linear(inner, {f"{at}.mlp.down_proj": hidden}, bias, split=by_inputs(inner))
 
     def finish(self, stream: Stream, heads: Tensor) -> None:
         self.out(Stream(heads), into=stream)
@@ -103,8 +111,11 @@ class Llama(CausalLM):
         plan = self.blueprint(hf_config, context)
         self.add_embedding("embed_tokens")
         self.rotary = plan.rotary
-        self.layers = nn.ModuleList(Layer(index, f"layers.{index}", plan) for index in layers)
+        self.layers = nn.ModuleList(self.make_layer(hf_config, index, plan) for index in layers)
         self.norm = Normalization("norm", self.shape.hidden_size, plan.settings.rms_norm_eps)
+
+    def make_layer(self, hf_config: dict[str, Any], index: int, plan: Blueprint) -> DecoderLayer:
+        return Layer(index, f"layers.{index}", plan)
 
     @classmethod
     def blueprint(cls, hf_config: dict[str, Any], context: int) -> Blueprint:

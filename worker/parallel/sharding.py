@@ -9,7 +9,8 @@ from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import ConfigError
 from hotloop.worker import models
 from hotloop.worker.models.base import TIED_HEAD, CausalLM
-from hotloop.worker.models.layers import Embedding, Linear, Split
+from hotloop.worker.models.layers import Embedding, Linear, Split, by_inputs
+from hotloop.worker.models.moe import Experts
 from hotloop.worker.parallel import tensor
 from hotloop.worker.parallel.group import Group, Ranks
 
@@ -45,7 +46,10 @@ def shard(model: CausalLM, config: EngineConfig, ranks: Ranks) -> None:
 
 
 def _splits(model: CausalLM, whole_experts: bool) -> set[Split]:
-    return {part.split for part in model.modules() if isinstance(part, Linear) and part.split}
+    parts = list(model.modules())
+    splits = {part.split for part in parts if isinstance(part, Linear) and part.split}
+    experts = (part for part in parts if isinstance(part, Experts) and not whole_experts)
+    return splits | {by_inputs(part.mixture.inner) for part in experts}
 
 
 def _split_tensors(model: CausalLM, config: EngineConfig, group: Group) -> None:
@@ -53,6 +57,8 @@ def _split_tensors(model: CausalLM, config: EngineConfig, group: Group) -> None:
     for part in model.layers.modules():
         if isinstance(part, Linear) and part.split:
             model.cuts.update(tensor.split_linear(part, summing))
+        elif isinstance(part, Experts) and not config.parallel.expert:
+            model.cuts.update(tensor.split_experts(part, summing))
     tokens = tensor.split_vocabulary(model.embedding, model.head, group)
     model.cuts |= {model.embedding.name: tokens, TIED_HEAD: tokens}
     heads, kv_heads = (

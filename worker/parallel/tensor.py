@@ -11,9 +11,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hotloop.kernels.moe_route import Routes
 from hotloop.kernels.operands import Stream
 from hotloop.kernels.runtime import ceil_div
 from hotloop.worker.models.layers import Embedding, Linear, Normalization, Split, placeholder
+from hotloop.worker.models.moe import Experts
 from hotloop.worker.models.slots import Cut
 from hotloop.worker.parallel.group import Group
 
@@ -76,6 +78,17 @@ def split_linear(part: Linear, summing: Summing) -> Iterator[tuple[str, Cut]]:
     part.bias = None if part.bias is None else placeholder(shape[0])
 
 
+def split_experts(part: Experts, summing: Summing) -> Iterator[tuple[str, Cut]]:
+    """Like `split_linear`. Every rank routes alike, and has some channels of every expert."""
+    inner = part.mixture.inner
+    mine = share(inner, summing.group)
+    part.hold(part.held, len(mine))
+    vars(part)["run"] = partial(_summed_experts, part, summing)
+    rows, columns = (Cut(axis, inner, (mine,)) for axis in (0, 1))
+    for expert in part.held:
+        yield from zip(part.names_of(expert), (rows, rows, columns), strict=True)
+
+
 def split_vocabulary(embedding: Embedding, head: Linear, group: Group) -> Cut:
     """Each rank answers for a span of tokens, and holds a few of its neighbours' rows too.
 
@@ -98,6 +111,12 @@ def split_vocabulary(embedding: Embedding, head: Linear, group: Group) -> Cut:
 
 def _summed(part: Linear, summing: Summing, x: Stream, into: Stream) -> Tensor:
     return summing.add(part.product(x), into)
+
+
+def _summed_experts(
+    part: Experts, summing: Summing, x: Tensor, routes: Routes, into: Stream
+) -> Tensor:
+    return summing.add(Experts.run(part, x, routes), into)
 
 
 def _looked_up(part: Embedding, group: Group, own: range, first: int, ids: Tensor) -> Tensor:

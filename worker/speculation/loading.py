@@ -15,6 +15,7 @@ from hotloop.protocol.errors import CheckpointError, ConfigError
 from hotloop.protocol.extend import manifest_path
 from hotloop.worker import arena, checkpoint, fp8, loading, models, weights
 from hotloop.worker.device import model_dtype
+from hotloop.worker.models import aliases
 from hotloop.worker.models.base import CausalLM
 from hotloop.worker.speculation.models import files
 from hotloop.worker.speculation.models.base import DraftModel, Source, Tensors
@@ -85,6 +86,7 @@ def load_drafter(
             del tensors[EMBEDDING]
         source = Source(info.hf_config, tensors, target, drafts, config.max_model_len)
         model = METHODS[info.method](source)
+        tensors = aliases.resolve(model, tensors)
         described = msgspec.structs.replace(config.model, hf_config=info.hf_config)
         own = msgspec.structs.replace(config, model=described)
         fp8.convert_layers(model.layers, own, None if dummy else tensors)
