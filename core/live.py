@@ -41,6 +41,8 @@ class Live:
         self.weights = Weights(self.state, scheduler.config, executor, report)
         self._draining: list[tuple[live.Pause | live.Sleep, Reply]] = []
         """Calls that wait for the requests to finish."""
+        self.others_busy = False
+        """They also wait for those of other replicas, which need this one's experts."""
         scheduler.metrics.sources.append(self._measure)
 
     @property
@@ -112,7 +114,8 @@ class Live:
         for update in self.weights.overdue():
             with self._writing():
                 self.weights.abandon(update)
-        if self.weights.updates or (self._scheduler.requests and not self.holds):
+        is_busy = self.others_busy or (self._scheduler.requests and not self.holds)
+        if self.weights.updates or is_busy:
             return
         draining, self._draining = self._draining, []
         for operation, reply in draining:

@@ -74,7 +74,8 @@ class LoRAOverlay(Overlay):
         if changed:
             tables.write(tables["rows"], (), self._rows)
         slots = self._rows[plan.rows]
-        adapted = None not in self.variants or slots.max() > BASE
+        adapted = plan.pace.adapted if plan.pace else slots.max() > BASE
+        adapted |= None not in self.variants
         if adapted:
             spread = np.full(tokens, BASE, np.int32)
             spread[: sum(plan.counts)] = slots.repeat(plan.counts)
