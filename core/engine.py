@@ -7,7 +7,7 @@ from functools import partial
 from hotloop.core import startup
 from hotloop.core.adapters import Adapters
 from hotloop.core.batch import Batch
-from hotloop.core.executor.base import Executor, Report, StepFuture
+from hotloop.core.executor.base import Executor, Owner, Report, StepFuture
 from hotloop.core.grammar.grammars import Grammars
 from hotloop.core.live import Live
 from hotloop.core.request import Request
@@ -25,7 +25,7 @@ class EngineCore:
     def __init__(
         self, args: EngineArgs, report: Report, executor: Executor | None = None, replica: int = 0
     ) -> None:
-        self.executor = executor or startup.local_executor(report)
+        self.executor = executor or startup.make_executor(args, Owner(report, replica))
         try:
             self.config = startup.start(args, self.executor, report)
         except BaseException:
