@@ -1,6 +1,7 @@
 """Sleep, pause and new weights as one state machine: may a step run, and may a request enter."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import get_args
 
@@ -104,6 +105,8 @@ class Live:
         if isinstance(operation, extend.SaveWeights) and (lack := self.weights.lack()):
             raise lack
         with self._writing():
+            if isinstance(operation, extend.SaveWeights):
+                return self._save(operation)
             result = self._executor.call(operation)
             if isinstance(result, extend.Returned) and (result.changed_weights or result.loaded):
                 self.weights.note_push(result.loaded)
@@ -210,6 +213,15 @@ class Live:
             self._sleep(live.Sleep(2 if discard else 1, "keep"))
             self.state.sleep_level = 2 if wanted.sleep_level == 2 else 1
         self._wake([tag for tag in _TAGS if tag not in wanted.asleep])
+
+    def _save(self, order: extend.SaveWeights) -> CallResult:
+        order = replace(order, id=os.urandom(16).hex())
+        try:
+            self._executor.call(replace(order, step="write"))
+            return self._executor.call(replace(order, step="keep"))
+        except Exception:
+            self._executor.call(replace(order, step="drop"))
+            raise
 
     def _join(self, join: live.JoinGroup) -> CallResult:
         """The executor adds each worker's rank within the replica."""

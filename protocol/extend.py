@@ -43,6 +43,9 @@ class SaveWeights(Message):
     tokenizer_files: dict[str, bytes] = {}
     key: bytes = b""
     """Needed if one of the files could be a program."""
+    id: str = ""
+    step: Literal["write", "keep", "drop"] = "write"
+    """The core sets these two. No rank's files take their places until all ranks have written."""
 
 
 class Returned(Message):

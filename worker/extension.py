@@ -16,8 +16,7 @@ from hotloop.protocol import extend, plugins
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import ConfigError, InvalidRequestError
 from hotloop.protocol.plain import Packed, pack, unpack
-from hotloop.worker.export.manifest import Layout
-from hotloop.worker.export.saving import save
+from hotloop.worker.export.saving import Saver
 from hotloop.worker.live.destinations import Destinations
 from hotloop.worker.live.updates import load_named
 from hotloop.worker.models.base import CausalLM
@@ -57,7 +56,7 @@ class WorkerView:
 
 class Extension:
     def __init__(self, worker: "Worker", config: EngineConfig) -> None:
-        self._worker, self._config, self._layout = worker, config, Layout()
+        self._worker, self._config, self._saver = worker, config, Saver(config)
         self._class, methods = _view_class(config.worker_extension_cls)
         self._methods = [*_OWN_METHODS, *methods]
         self._loaded: set[str] = set()
@@ -65,7 +64,7 @@ class Extension:
     def call(self, operation: extend.Operation) -> extend.Returned | None:
         model, device = self._worker.runner.model, self._worker.runner.device
         if isinstance(operation, extend.SaveWeights):
-            save(model, self._config, operation, self._layout)
+            self._saver.call(model, operation)
             return None
         if operation.method is not None:
             self._check_name(operation.method)

@@ -5,10 +5,8 @@ from pathlib import Path
 from torch import nn
 
 from hotloop.protocol.config import EngineConfig
-from hotloop.protocol.extend import manifest_path
 from hotloop.worker import arena, checkpoint, fp8, models, weights
 from hotloop.worker.device import model_dtype
-from hotloop.worker.export.manifest import Layout
 from hotloop.worker.export.opening import open_saved
 from hotloop.worker.models import aliases
 from hotloop.worker.models.base import CausalLM
@@ -52,8 +50,6 @@ def open_source(model: CausalLM, config: EngineConfig) -> dict[str, Stored] | No
     checkpoint.check_loader_options(load_format, options)
     if load_format == "dummy":
         return None
-    layout = Layout()
-    manifest = manifest_path(config.model.folder, options, layout.rank)
-    if load_format != "safetensors" and (load_format != "auto" or manifest.exists()):
-        return open_saved(manifest, load_format, options, layout)
+    if load_format != "safetensors" and (saved := open_saved(model, config)) is not None:
+        return saved
     return aliases.resolve(model.whole, list_tensors(Path(config.model.folder), model.prefix))

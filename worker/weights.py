@@ -34,9 +34,11 @@ def load_slots(slots: list[Slot], tensors: dict[str, Stored]) -> None:
 def plan_weights(model: CausalLM, tensors: dict[str, Stored]) -> Callable[[], None]:
     """Check every name, shape and type. Nothing is written until the result is called."""
     unused = {k: v for k, v in tensors.items() if not k.startswith(model.spare_prefixes)}
+    slots = model.all_slots()
     if any(stored.is_piece for stored in tensors.values()):
-        return _plan_slots({s.name: [s._replace(cut=None)] for s in model.slots()}, unused)
-    slots, name = model.all_slots(), model.whole.embedding.name
+        held = {name: places for name, places in slots.items() if places[0].held}
+        return _plan_slots({n: [s._replace(cut=None) for s in held[n]] for n in held}, unused)
+    name = model.whole.embedding.name
     head = unused.pop(TIED_HEAD, None) if model.shape.tied else None
     # Tools save a tied matrix under either of its names, or under both.
     embedding = head and unused.setdefault(name, head)

@@ -91,7 +91,8 @@ class ExtendCalls:
         given = tensorizer_config
         options = dict(given) if isinstance(given, Mapping) else {"tensorizer_dir": given}
         if options.keys() == {"tensorizer_dir"}:
-            folder, name = _local_path("tensorizer_dir", *options.values()), "model.tensors"
+            name = "model.tensors" if self.config.parallel.size == 1 else "model-rank-%03d.tensors"
+            folder = _local_path("tensorizer_dir", *options.values())
         elif options.keys() == {"tensorizer_uri"}:
             folder, name = os.path.split(_local_path("tensorizer_uri", *options.values()))
         else:

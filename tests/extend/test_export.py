@@ -163,7 +163,7 @@ def test_a_saved_folder_loads_from_the_hub(llm, tmp_path, monkeypatch):
 
     def download(name, allow_patterns, **options):
         for path in repository.iterdir():
-            if path.name in allow_patterns:
+            if any(path.match(pattern) for pattern in allow_patterns):
                 shutil.copy(path, cache)
         return cache
 
@@ -192,7 +192,7 @@ def test_damage_names_the_file_and_a_reload_writes_nothing(kind, llm, tmp_path):
         (FIRST[kind], lambda path: path.write_bytes(path.read_bytes()[:-1]), "bytes, not"),
         (FIRST[kind], lambda path: path.unlink(), "No such file"),
         (MANIFEST, lambda path: path.write_text("{"), "not valid JSON"),
-        (MANIFEST, edit(version=2), "version 2"),
+        (MANIFEST, edit(version=3), "version 3"),
         (MANIFEST, edit(world_size=2), "rank 0 of 2"),
         (MANIFEST, edit(files={"../x": {"size": 0, "crc32": [], "tensors": {}}}), "outside"),
     ]:

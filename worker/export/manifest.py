@@ -4,26 +4,28 @@ import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
 from hotloop.protocol.errors import CheckpointError
 from hotloop.protocol.extend import ExportFormat
 from hotloop.worker.checkpoint import read_json
-from hotloop.worker.models.base import parse
+from hotloop.worker.models.base import Size, parse
 
-VERSION = 1
+VERSIONS = (1, 2)
+"""A whole model is still saved as 1, which has no `Shared`."""
 _PIECE = 2**26
 """Bytes to a checksum, so that threads can share a file. It is part of the format."""
 _READERS = 8
 
 
-class Layout(NamedTuple):
-    """Which share of the model a worker holds."""
+class Shared(msgspec.Struct, frozen=True):
+    """What the manifests of several ranks have in common."""
 
-    rank: int = 0
-    world_size: int = 1
+    save_id: str
+    tensor_parallel_size: Size
+    layers_by_stage: tuple[int, ...]
+    whole_experts: bool
 
 
 class Entry(msgspec.Struct, array_like=True):
@@ -38,25 +40,26 @@ class File(msgspec.Struct):
     tensors: dict[str, Entry]
 
 
-class Manifest(msgspec.Struct):
+class Manifest(msgspec.Struct, omit_defaults=True):
     version: int
     format: ExportFormat
     rank: int
     world_size: int
     files: dict[str, File]
+    shared: Shared | None = None
 
 
-def read(path: Path, layout: Layout) -> Manifest:
+def read(path: Path, rank: int) -> Manifest:
     content = read_json(path)
-    if content.get("version") != VERSION:
+    if content.get("version") not in VERSIONS:
         raise CheckpointError(
-            f"{path} has version {content.get('version')!r}, but this Hotloop reads {VERSION}"
+            f"{path} has version {content.get('version')!r}, but this Hotloop reads 1 and 2"
         )
     manifest = parse(content, Manifest, str(path))
-    if (manifest.rank, manifest.world_size) != layout:
+    if manifest.rank != rank or (manifest.world_size == 1) != (manifest.shared is None):
         raise CheckpointError(
-            f"{path} was saved by rank {manifest.rank} of {manifest.world_size}, but this is "
-            f"rank {layout.rank} of {layout.world_size}; use the same tensor_parallel_size"
+            f"{path} says that it was saved by rank {manifest.rank} of {manifest.world_size}, "
+            "which does not fit its name or the rest of it"
         )
     for name in manifest.files:
         if name != os.path.basename(name) or "\0" in name:

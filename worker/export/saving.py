@@ -1,6 +1,5 @@
 """Writes a folder that starts an engine by itself: weights, configuration and tokenizer."""
 
-import contextlib
 import json
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -20,35 +20,59 @@ from hotloop.protocol.errors import InvalidRequestError
 from hotloop.protocol.extend import SaveWeights, manifest_path
 from hotloop.worker import checkpoint, fp8
 from hotloop.worker.export import manifest, tensorized
-from hotloop.worker.export.manifest import Entry, Layout, Manifest
+from hotloop.worker.export.manifest import Entry, Manifest, Shared
+from hotloop.worker.export.staging import Staging
 from hotloop.worker.models.base import CausalLM
 
 _DEFAULT_SIZE = 2**32
 """Of a file, all of which passes through the host's memory at once."""
-_UNFINISHED = ".unfinished"
 _TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", FP8: fp8.STORED_TYPE}
 _TOKENIZER_FILE = re.compile(r"(additional_chat_templates/)?\w[\w .-]*")
 
 
-def save(model: CausalLM, config: EngineConfig, order: SaveWeights, layout: Layout) -> None:
-    _check(order)
-    folder = Path(order.folder)
-    texts = order.tokenizer_files | checkpoint.json_files(config.model, config.dtype)
-    last = (manifest_path(folder, {}, layout.rank).name, "config.json")
-    try:
-        with _staged(folder, last) as staging:
-            for name, content in texts.items():
-                (staging / name).parent.mkdir(exist_ok=True)
-                (staging / name).write_bytes(content)
-            files = dict(_write_weights(_tensors(model), order, layout, staging))
-            whole = Manifest(manifest.VERSION, order.format, *layout, files)
-            (staging / last[0]).write_text(json.dumps(msgspec.to_builtins(whole)) + "\n")
-    except (OSError, SafetensorError) as error:
-        kind = type(error) if isinstance(error, OSError) else OSError
-        raise kind(f"cannot save to {folder}: {error}") from None
+class Saver:
+    """One rank's part in each save. The ranks may share a folder, or have one on each machine."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._staged: dict[str, Staging] = {}
+        """The last save, by its id. It can be dropped even after it was kept."""
+
+    def call(self, model: CausalLM, order: SaveWeights) -> None:
+        try:
+            if order.step == "write":
+                self._write(model, order)
+            elif order.step == "keep":
+                self._staged[order.id].keep(manifest_path("", {}, model.rank).name, "config.json")
+            elif staging := self._staged.pop(order.id, None):
+                staging.drop()
+        except (OSError, SafetensorError) as error:
+            kind = type(error) if isinstance(error, OSError) else OSError
+            raise kind(f"cannot save to {order.folder}: {error}") from None
+
+    def _write(self, model: CausalLM, order: SaveWeights) -> None:
+        config, parallel, rank = self._config, self._config.parallel, model.rank
+        _check(order, parallel.size)
+        staging = Staging(Path(order.folder), rank, parallel.size)
+        self._staged = {order.id: staging}
+        texts = order.tokenizer_files | checkpoint.json_files(config.model, config.dtype)
+        for name, content in texts.items():
+            (staging.path / name).parent.mkdir(exist_ok=True)
+            (staging.path / name).write_bytes(content)
+        if order.format == "tensorizer":
+            order = replace(order, pattern=tensorized.name_for(order.pattern, rank, parallel.size))
+        files = dict(_write_weights(_tensors(model), order, rank, staging.path))
+        whole = Manifest(1, order.format, rank, parallel.size, files)
+        if parallel.size > 1:
+            stages = parallel.stages or (config.model.num_layers,)
+            shared = Shared(order.id, parallel.tensor, stages, parallel.expert)
+            whole = replace(whole, version=2, shared=shared)
+        text = json.dumps(msgspec.to_builtins(whole)) + "\n"
+        manifest_path(staging.path, {}, rank).write_text(text)
+        staging.sync()
 
 
-def _check(order: SaveWeights) -> None:
+def _check(order: SaveWeights, ranks: int) -> None:
     if not os.path.isabs(order.folder) or "\0" in order.folder:
         raise InvalidRequestError("path", f"must be an absolute path, got {order.folder!r}")
     if order.max_size is not None and order.max_size < 1:
@@ -56,6 +80,9 @@ def _check(order: SaveWeights) -> None:
     if order.format == "tensorizer":
         tensorized.library()
         field, wanted, fits = "tensorizer_uri", "ends in .tensors", r"[^/\0{}]+\.tensors"
+        if ranks > 1:
+            wanted += " and has %03d for the rank"
+            fits = f"(?=.*{tensorized.RANK_FIELD.pattern}){fits}"
     else:
         field, wanted = "pattern", "has {rank} and {part}, and ends in .safetensors"
         fits = r"(?=.*\{rank\})(?=.*\{part\})([^/\0{}]|\{rank\}|\{part\})+\.safetensors"
@@ -77,12 +104,12 @@ def _tensors(model: CausalLM) -> dict[str, Tensor]:
 
 
 def _write_weights(
-    tensors: dict[str, Tensor], order: SaveWeights, layout: Layout, folder: Path
+    tensors: dict[str, Tensor], order: SaveWeights, rank: int, folder: Path
 ) -> Iterator[tuple[str, manifest.File]]:
     is_split = order.format == "sharded_state"
     parts = _split(tensors, order.max_size or _DEFAULT_SIZE) if is_split else [tensors]
     for index, part in enumerate(parts):
-        path = folder / order.pattern.format(rank=layout.rank, part=index)
+        path = folder / order.pattern.format(rank=rank, part=index)
         if is_split:  # copies, since safetensors refuses views of one allocation
             save_file({name: _on_host(each) for name, each in part.items()}, path, {"format": "pt"})
             shutil.copymode(folder / "config.json", path)  # safetensors ignores the umask
@@ -107,42 +134,3 @@ def _split(tensors: dict[str, Tensor], max_size: int) -> list[dict[str, Tensor]]
         parts[-1][name] = tensor
         room -= tensor.nbytes
     return parts
-
-
-@contextlib.contextmanager
-def _staged(folder: Path, last: tuple[str, ...]) -> Iterator[Path]:
-    """Yields a folder whose files move up into `folder` once they are all on the disk.
-
-    Those named in `last` move last. `folder` itself is not renamed, as it may be a mount point.
-    """
-    existed, staging = folder.exists(), folder / _UNFINISHED
-    if existed and (found := sorted(os.listdir(folder))):
-        what = "an unfinished save" if _UNFINISHED in found else found[0]
-        raise FileExistsError(f"it holds {what}, and nothing is overwritten; name an empty folder")
-    staging.mkdir(parents=True)  # of two saves that race, one fails here
-    moved = []
-    try:
-        yield staging
-        for path in staging.rglob("*"):
-            _sync(path)
-        for name in (*sorted(set(os.listdir(staging)) - set(last)), *last):
-            moved.append((staging / name).rename(folder / name))
-        staging.rmdir()
-        _sync(folder)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            staging.mkdir(exist_ok=True)
-            for path in reversed(moved):
-                path.rename(staging / path.name)
-            shutil.rmtree(staging)
-            if not existed:
-                folder.rmdir()
-        raise
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

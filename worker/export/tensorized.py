@@ -1,5 +1,6 @@
 """Files in tensorizer's format. The library is given open files, so it never follows a URI."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,13 @@ import torch
 from torch import Tensor
 
 from hotloop.protocol.errors import ConfigError
+
+RANK_FIELD = re.compile(r"%0\dd")
+"""Where a file's name has its rank, as in vLLM."""
+
+
+def name_for(template: str, rank: int, world_size: int) -> str:
+    return RANK_FIELD.sub(lambda field: field[0] % rank, template) if world_size > 1 else template
 
 
 def library() -> Any:

@@ -91,6 +91,8 @@ class CausalLM(nn.Module):
         self.shape = self.describe(hf_config)
         self.stage = layers
         """The layers that this rank runs, and so those that `layers` holds."""
+        self.rank = 0
+        """Among the workers of its replica."""
         self.cuts: dict[str, Cut] = {}
         """By name, the tensors of which this rank holds only a piece."""
         self.head = Linear(self.shape.hidden_size, {"lm_head": self.shape.vocab_size})

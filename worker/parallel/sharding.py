@@ -38,7 +38,7 @@ def check_size(hf_config: dict[str, Any], size: int, whole_experts: bool) -> Non
 def shard(model: CausalLM, config: EngineConfig, ranks: Ranks) -> None:
     if ranks.size > 1 or config.parallel.expert:
         model.is_part_of(copy.deepcopy(model))
-    model.stage = config.layers_of(ranks.pipeline.rank)
+    model.rank, model.stage = ranks.rank, config.layers_of(ranks.pipeline.rank)
     model.layers = nn.ModuleList(list(model.layers)[model.stage.start : model.stage.stop])
     if ranks.tensor.size > 1:
         _split_tensors(model, config, ranks.tensor)
