@@ -19,6 +19,7 @@ from hotloop.worker.parallel.sharding import check_size
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
+_MANIFESTS = "hotloop-rank-*.json"
 _COMMON_KEYS = (
     "model_type",
     "architectures",
@@ -45,7 +46,7 @@ def locate(args: EngineArgs) -> tuple[Path, bool]:
     """The checkpoint's folder, with its JSON files in it, and whether it is from the Hub."""
     folder = Path(args.model).expanduser()
     if not folder.exists():
-        files = ["config.json", "generation_config.json", INDEX_FILE, manifest_path("", {}).name]
+        files = ["config.json", "generation_config.json", INDEX_FILE, _MANIFESTS]
         return download(args, files, quiet=True), True
     if not folder.is_dir():
         raise CheckpointError(f"model={args.model!r} is a file; give the checkpoint's folder")
@@ -144,8 +145,8 @@ def _weight_files(folder: Path, args: EngineArgs) -> list[str]:
     if args.load_format == "dummy" or saved.parent != folder:
         return []
     if args.load_format != "safetensors" and saved.exists():
-        files = read_json(saved).get("files")
-        return list(files) if isinstance(files, dict) else []
+        ranks = [read_json(path).get("files") for path in sorted(folder.glob(_MANIFESTS))]
+        return [file for files in ranks if isinstance(files, dict) for file in files]
     if args.load_format not in ("auto", "safetensors"):
         return []
     index = read_index(folder)
