@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Self
 
 from hotloop.client import io_processors
@@ -26,8 +27,8 @@ from hotloop.client.text.chat import ChatFormat, Conversation
 from hotloop.client.text.tokenizer import Tokenizer
 from hotloop.client.transport.base import Transport
 from hotloop.client.transport.dealer import DealerTransport
-from hotloop.client.transport.in_process import InProcessTransport
-from hotloop.protocol import extend
+from hotloop.client.transport.in_process import InProcessTransport, LaunchedTransport
+from hotloop.protocol import cluster, extend
 from hotloop.protocol.address import check_address, client_options
 from hotloop.protocol.args import EngineArgs, checked
 from hotloop.protocol.errors import ConfigError, EngineDeadError
@@ -68,6 +69,11 @@ class Frontend(AdapterCalls, LiveCalls, ExtendCalls):
         source = engine_args if isinstance(engine_args, Attachment) else checked(engine_args)
         if isinstance(source, EngineArgs):
             io_processors.find_class(source)  # so that a wrong name fails before the model loads
+            if _takes_turns(source) and not isinstance(self, Blocking):
+                raise ConfigError(
+                    "several ranks under external_launcher need LLM or LLMEngine, since AsyncLLM's "
+                    "tasks would not make their calls in the same order on each"
+                )
         self._session = Session(_open(source, stat_loggers or ()))
         # Runs on garbage collection and at exit, so nothing in the session may refer to `self`.
         self._close = weakref.finalize(self, self._session.close)
@@ -191,6 +197,12 @@ class BlockingFrontend(Frontend, Blocking):
                     raise calls.unanswered(timeout)
         calls.results_of(answers[0])
 
+    @property
+    def model_executor(self) -> Any:
+        """Has `driver_worker.model_runner.model.load_weights`, which trainers call in vLLM."""
+        runner = SimpleNamespace(model=SimpleNamespace(load_weights=self.update_weights))
+        return SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner))
+
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
 
@@ -213,7 +225,7 @@ class BlockingFrontend(Frontend, Blocking):
         self._call(start_profile_operation(profile_prefix))
 
     def stop_profile(self) -> str | list[str] | None:
-        """Stop recording, and return the trace's path if one was written, or each replica's."""
+        """Stop recording, and return the trace's path if one was written, or each rank's."""
         return self._call(StopProfile())
 
     def _call(self, operation: Operation) -> Any:
@@ -246,11 +258,18 @@ def start_profile_operation(prefix: str | None) -> StartProfile:
     return StartProfile(None if prefix is None else str(prefix))
 
 
+def _takes_turns(args: EngineArgs) -> bool:
+    return args.backend == "external_launcher" and args.ranks > 1
+
+
 def _open(source: EngineArgs | Attachment, stat_loggers: Sequence[StatLoggerFactory]) -> Transport:
     if stat_loggers and (isinstance(source, Attachment) or not source.multiprocess):
         raise ConfigError("stat_loggers are for whoever starts an engine with multiprocess=True")
     if isinstance(source, Attachment):
         return DealerTransport(source.address, client_options(source.address, source.key))
+    if _takes_turns(source):
+        return LaunchedTransport(source)
+    source = cluster.attach(source)
     if not source.multiprocess:
         return InProcessTransport(source)
     from hotloop.client.supervisor import Supervisor  # keeps `import hotloop` quick

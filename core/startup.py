@@ -5,6 +5,9 @@ import time
 
 from hotloop.core import memory_plan
 from hotloop.core.executor.base import Executor, Owner, Report
+from hotloop.core.executor.distributed import DistributedExecutor
+from hotloop.core.executor.processes import ProcessLauncher
+from hotloop.core.executor.ray_actors import RayLauncher
 from hotloop.core.resolve import resolve_config
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import DeviceInfo, EngineConfig
@@ -15,10 +18,13 @@ def make_executor(args: EngineArgs, owner: Owner) -> Executor:
     """It starts nothing before `inspect`."""
     if args.backend == "uni":
         return local_executor(owner.report, owner.replica)
-    from hotloop.core.executor.distributed import DistributedExecutor
-    from hotloop.core.executor.processes import ProcessLauncher
+    if args.backend == "external_launcher":  # with several ranks, external.py makes its own
+        from hotloop.core.executor.local import LocalExecutor
+        from hotloop.core.executor.seat import Seat
 
-    return DistributedExecutor(args, ProcessLauncher(args), owner)
+        return LocalExecutor(device=Seat.find(args).device)
+    launcher = RayLauncher(args, owner) if args.backend == "ray" else ProcessLauncher(args)
+    return DistributedExecutor(args, launcher, owner)
 
 
 def local_executor(report: Report, replica: int = 0) -> Executor:

@@ -1,6 +1,7 @@
-"""The environment that the processes of an engine are started with."""
+"""The processes of an engine: the environment that they start with, and how one has ended."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -31,3 +32,10 @@ def import_path() -> list[str]:
     entries = [os.path.abspath(entry) for entry in sys.path]
     kept = [e for e in entries if e == _IMPORT_ROOT or os.path.realpath(e) not in own]
     return kept if _IMPORT_ROOT in kept else [_IMPORT_ROOT, *kept]
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}; its output is on stderr"
+    hint = ", which often means that memory ran out" if code == -signal.SIGKILL else ""
+    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

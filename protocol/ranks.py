@@ -1,7 +1,5 @@
 """The messages between a core and the ranks that run its model."""
 
-import msgspec
-
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.codec import Message
 from hotloop.protocol.config import DeviceInfo, EngineConfig, MemoryReport, ModelInfo
@@ -11,7 +9,12 @@ from hotloop.protocol.plan import Masks, StepPlan, StepResult
 from hotloop.protocol.supervision import ToClient
 
 
-class Setup(msgspec.Struct):
+def patience(args: EngineArgs) -> float:
+    """The seconds that slow but legitimate work may take."""
+    return 20 * args.hang_timeout
+
+
+class Setup(Message):
     """What a rank is started with. It travels apart from the command line, as it holds a key."""
 
     version: int
@@ -81,6 +84,8 @@ class Deliver(Message):
 class Leave(Message):
     """Release the device."""
 
+    why: ErrorInfo | None = None
+
 
 Order = Inspect | ServeStore | Meet | Load | Start | Forward | Sample | Perform | Deliver | Leave
 
@@ -133,5 +138,5 @@ class Turn(Message):
     digest: bytes
 
 
-Answer = Found | Measured | Done
-FromRank = Answer | Failed | Stepped | Computed | Turn | Progress
+Answer = Found | Measured | Done | Turn
+FromRank = Answer | Failed | Stepped | Computed | Progress

@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import math
 import queue
 import socket
 from typing import TYPE_CHECKING
 
 from hotloop.client.host import Background
+from hotloop.protocol import extend
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import EngineDeadError, ErrorInfo
 from hotloop.protocol.messages import (
@@ -31,9 +33,11 @@ from hotloop.protocol.supervision import (
 
 if TYPE_CHECKING:
     from hotloop.core.engine import EngineCore
+    from hotloop.core.executor.external import Member
 
 _CLIENT = b"local"
 _EXIT_SECONDS = 10
+_GLANCE_SECONDS = 0.05
 
 
 class InProcessTransport:
@@ -126,3 +130,69 @@ class InProcessTransport:
         self._outbox.extend(messages)
         with contextlib.suppress(OSError):  # full, so it is ringing already; or hung up
             self._ringer.send(b"\0", getattr(socket, "MSG_NOSIGNAL", 0))
+
+
+class LaunchedTransport:
+    """For one of several ranks under an external launcher.
+
+    Unlike the others its `receive` waits, for one turn of the engine. So what a client sees, and
+    when, is the same on every rank.
+    """
+
+    starter_key = b""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self._args = args
+        self._member: Member | None = None
+        self._said: list[ClientMessage] = []
+        self._replies: list[ToClient] = []
+        self._is_in_turn, self._has_deadline, self._has_hung_up = True, False, False
+        self._readable, other_end = socket.socketpair()
+        other_end.close()
+        self.descriptors: tuple[int, ...] = (self._readable.fileno(),)
+
+    def tell(self, message: ToSupervisor) -> None:
+        if isinstance(message, CheckHealth | Refresh):
+            self._replies.append(Reply(message.id))
+        elif isinstance(message, Order):
+            self._said.append(Call(message.id, message.operation))
+        elif isinstance(message, Hello) and self._member is None:
+            from hotloop.core.executor.external import Member
+
+            self._member = Member(self._args)
+
+    def link(self, replica: int, generation: int | None) -> None:
+        """There is one core, and it is never replaced."""
+
+    def send(self, replica: int, message: ClientMessage) -> None:
+        self._said.append(message)
+
+    def receive(self) -> list[ToClient]:
+        member = self._member
+        assert member is not None
+        replies, self._replies = self._replies, []
+        if replies and not member.failure:
+            return replies
+        if not self._is_in_turn:
+            said, self._said, self._is_in_turn = self._said, [], True
+            calls = [each.operation for each in said if isinstance(each, Call)]
+            self._has_deadline = any(extend.timeout_of(each) < math.inf for each in calls)
+            member.take_turn(said)
+        while (messages := member.outcome(_GLANCE_SECONDS)) is None:
+            if self._has_hung_up:
+                raise EngineDeadError("the engine was shut down")
+            if self._has_deadline:
+                return []
+        self._is_in_turn = False
+        return messages
+
+    def hang_up(self) -> None:
+        self._has_hung_up = True
+        if self._member is not None:
+            self._member.hang_up()
+
+    def close(self) -> None:
+        self.hang_up()
+        if self._member is not None:
+            self._member.close()
+        self._readable.close()

@@ -15,13 +15,12 @@ from zmq.utils.monitor import recv_monitor_message
 
 from hotloop.core.executor.base import Owner
 from hotloop.protocol.address import private_folder
+from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.codec import Decoder, Encoder
-from hotloop.protocol.errors import EngineDeadError
+from hotloop.protocol.errors import EngineDeadError, ErrorInfo
 from hotloop.protocol.messages import PROTOCOL_VERSION
-from hotloop.protocol.ranks import FromRank, Leave, Order, Setup
+from hotloop.protocol.ranks import FromRank, Leave, Order, Setup, patience
 
-PATIENCE = 20
-"""How many times `hang_timeout` slow but legitimate work may take."""
 _LINGER_MILLISECONDS = 1000
 _POLLIN, _POLLOUT = int(zmq.POLLIN), int(zmq.POLLOUT)
 
@@ -45,8 +44,9 @@ class Launcher(Protocol):
 class Crew:
     """Each rank has a socket for its orders, so that the end of a connection names a rank."""
 
-    def __init__(self, launcher: Launcher, size: int, hang_timeout: float, owner: Owner) -> None:
-        self._launcher, self._size, self._timeout, self._owner = launcher, size, hang_timeout, owner
+    def __init__(self, launcher: Launcher, args: EngineArgs, owner: Owner) -> None:
+        self._launcher, self._owner, self._size = launcher, owner, args.ranks
+        self._timeout, self._patience = args.hang_timeout, patience(args)
         self.has_started = False
         """Until it is set, a failure is only raised. Afterwards the core may be idle."""
         self.folder = ""
@@ -91,10 +91,7 @@ class Crew:
     def send(self, order: Order, ranks: Iterable[int] | None = None) -> None:
         """By default to every rank. It never waits."""
         self._check()
-        frames = self._encoder.encode(order)
-        for rank in range(self._size) if ranks is None else ranks:
-            with contextlib.suppress(zmq.Again):  # it has gone, as `_watch` is about to find
-                self._orders[rank].send_multipart(frames)
+        self._post(order, self._orders if ranks is None else [self._orders[r] for r in ranks])
 
     def receive(self, seconds: float = math.inf) -> FromRank | None:
         """The next message from any rank, unless none comes in time."""
@@ -108,12 +105,18 @@ class Crew:
         self._end(cause)
         raise EngineDeadError(self._failure)
 
-    def close(self) -> None:
-        with contextlib.suppress(EngineDeadError):
-            self.send(Leave(), range(len(self._orders)))
+    def close(self, why: ErrorInfo | None = None) -> None:
         with self._lock:
             self._failure = self._failure or "the engine was shut down"
+        self._post(Leave(why), self._orders)
+        self._orders = []
         self._resources.close()
+
+    def _post(self, order: Order, sockets: list[zmq.Socket]) -> None:
+        frames = self._encoder.encode(order)
+        for each in sockets:
+            with contextlib.suppress(zmq.Again):  # its rank has gone, as `_watch` will find
+                each.send_multipart(frames)
 
     def _check(self) -> None:
         if self._failure is not None:
@@ -147,7 +150,7 @@ class Crew:
         return made, made.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def _wait_for_connections(self) -> None:
-        limit = self._timeout * PATIENCE
+        limit = self._patience
         deadline = time.monotonic() + limit
         for rank, orders in enumerate(self._orders):
             while not orders.poll(100, _POLLOUT):

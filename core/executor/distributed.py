@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from msgspec.structs import asdict, replace
 
 from hotloop.core.executor.base import Executor, Owner, Report
-from hotloop.core.executor.crew import PATIENCE, Crew, Launcher
+from hotloop.core.executor.crew import Crew, Launcher
 from hotloop.core.executor.merge import Merger
 from hotloop.core.memory_plan import tightest
 from hotloop.protocol import ranks
@@ -40,7 +40,7 @@ class _Step:
 class DistributedExecutor(Executor):
     def __init__(self, args: EngineArgs, launcher: Launcher, owner: Owner) -> None:
         self._args, self._owner, self._size = args, owner, args.ranks
-        self._crew = Crew(launcher, args.ranks, args.hang_timeout, owner)
+        self._crew = Crew(launcher, args, owner)
         self._merger = Merger(args.ranks, self._perform)
         self._steps: deque[_Step] = deque()
         self._answers: dict[int, Any] = {}
@@ -108,12 +108,12 @@ class DistributedExecutor(Executor):
 
     def _gather(self, which: list[int]) -> list[Any]:
         """Loading takes as long as it takes, but in a call nobody may lag far behind the first."""
-        lag, limit = 0.0, self._args.hang_timeout * PATIENCE
+        lag, limit = 0.0, ranks.patience(self._args)
         while late := [rank for rank in which if rank not in self._answers]:
             self._receive(_TICK_SECONDS)
             lag += self._waited * (self._crew.has_started and len(late) < len(which))
             if lag > limit:
-                self._crew.fail(f"rank {late[0]} is still in a call {lag:.0f} s after the others")
+                self._crew.fail(f"rank {late[0]} has kept the others waiting for {lag:.0f} s")
         return [self._answers.pop(rank) for rank in which]
 
     def _receive(self, seconds: float = math.inf) -> ranks.FromRank | None:
@@ -127,7 +127,7 @@ class DistributedExecutor(Executor):
                 self._owner.report(text)
             case ranks.Failed():
                 self._lose(message)
-            case ranks.Found() | ranks.Measured() | ranks.Done():
+            case ranks.Found() | ranks.Measured() | ranks.Done() | ranks.Turn():
                 self._answers[message.rank] = message
         # Any longer, and this process was suspended.
         self._waited = min(time.monotonic() - began, seconds)

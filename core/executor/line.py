@@ -11,6 +11,7 @@ import zmq
 
 from hotloop.protocol.codec import Decoder, Encoder
 from hotloop.protocol.endpoint import check_version
+from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.messages import PROTOCOL_VERSION
 from hotloop.protocol.ranks import Computed, FromRank, Leave, Order, Setup
 
@@ -27,6 +28,8 @@ class Line:
     ) -> None:
         check_version(client=setup.version, engine=PROTOCOL_VERSION)
         self.setup = setup
+        self.farewell: ErrorInfo | None = None
+        """Why the core has dismissed its ranks, if it said."""
         self._encoder = Encoder()
         self._decoder: Decoder[Order] = Decoder(Order)
         self._lock = threading.Lock()
@@ -46,6 +49,7 @@ class Line:
         watched: list[Any] = [(self._orders, _POLLIN), (self._bell.fileno(), _POLLIN)]
         while zmq.zmq_poll(watched)[0][0] is self._orders:
             if isinstance(order := self._decoder.decode(self._orders.recv_multipart()), Leave):
+                self.farewell = order.why
                 return
             self._is_busy = True
             yield order

@@ -14,11 +14,12 @@ from hotloop.worker.worker import Worker
 class LocalExecutor(Worker, Executor):
     """A single worker needs no forwarding: its methods are the executor's."""
 
-    def __init__(self, replica: int = 0) -> None:
+    def __init__(self, replica: int = 0, device: str = "") -> None:
         super().__init__(Ranks(replica=replica))
+        self._given_device = device
 
     def inspect(self, args: EngineArgs, report: Report) -> tuple[ModelInfo, DeviceInfo]:
-        name = device_of(self.ranks.replica, args)
+        name = self._given_device or device_of(self.ranks.replica, args)
         model, device = super().inspect(for_worker(args, name), report)
         device = replace(device, sharers=sharers_of(args))
         self.ranks.wiring = Wiring.of(device, group_timeout(args))

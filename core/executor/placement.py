@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from hotloop.core.executor.crew import PATIENCE
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import ConfigError
+from hotloop.protocol.ranks import patience
 from hotloop.worker.device import find_device
 
 _LEAST_GROUP_SECONDS = 600.0
@@ -61,4 +61,4 @@ def sharers_of(args: EngineArgs) -> int:
 
 def group_timeout(args: EngineArgs) -> float:
     """Long, since ranks load at different speeds. A dead or frozen one is noticed in other ways."""
-    return max(args.hang_timeout * PATIENCE, _LEAST_GROUP_SECONDS)
+    return max(patience(args), _LEAST_GROUP_SECONDS)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from collections.abc import Mapping
 import msgspec
 
 from hotloop.protocol.args import EngineArgs
-from hotloop.protocol.children import environment
+from hotloop.protocol.children import describe_exit, environment
 from hotloop.protocol.ranks import Setup
 
 _STDERR = 2
@@ -58,10 +57,3 @@ def start_rank(setup: Setup, variables: Mapping[str, str]) -> subprocess.Popen[b
     with contextlib.suppress(BrokenPipeError), process.stdin:  # its exit status will tell
         process.stdin.write(msgspec.json.encode(setup))
     return process
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}; its output is on stderr"
-    hint = ", which often means that memory ran out" if code == -signal.SIGKILL else ""
-    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
