@@ -12,6 +12,7 @@ from hotloop.client.prompts import PromptType, TextPrompt, TokensPrompt
 from hotloop.client.telemetry.loggers import StatLogger
 from hotloop.client.telemetry.metrics import Counter, Gauge, Histogram, Metric
 from hotloop.protocol.args import EngineArgs, ProfilerConfig, SpeculativeConfig
+from hotloop.protocol.cluster import initialize_ray_cluster
 from hotloop.protocol.errors import (
     CheckpointError,
     ConfigError,
@@ -76,6 +77,7 @@ __all__ = [
     "TokensPrompt",
     "UnknownArgumentError",
     "WeightUpdateError",
+    "initialize_ray_cluster",
 ]
 
 # Public too, but they import torch, so only those who name them pay for it.
