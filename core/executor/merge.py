@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hotloop.protocol import extend, live, lora
+from hotloop.protocol import experts, extend, live, lora
 from hotloop.protocol.errors import CheckpointError, ErrorInfo
 from hotloop.protocol.messages import CallResult, StartProfile, StopProfile, WorkerOperation
 from hotloop.protocol.ranks import Done
@@ -37,6 +37,7 @@ class Merger:
         self._size, self._ask, self._reads = size, ask, Tally(size)
         self._rules: dict[type, Rule] = {
             StopProfile: _paths,
+            experts.GetExpertLoad: experts.ExpertLoad.of_stages,
             extend.CallWorkers: _returned,
             live.CheckWeights: _targets,
             live.EndUpdate: _outcome,

@@ -8,6 +8,7 @@ from torch import nn
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import ConfigError
 from hotloop.worker import models
+from hotloop.worker.experts.shares import spread
 from hotloop.worker.models.base import TIED_HEAD, CausalLM
 from hotloop.worker.models.layers import Embedding, Linear, Split, by_inputs
 from hotloop.worker.models.moe import Experts
@@ -38,6 +39,8 @@ def check_size(hf_config: dict[str, Any], size: int, whole_experts: bool) -> Non
 def shard(model: CausalLM, config: EngineConfig, ranks: Ranks) -> None:
     if ranks.size > 1 or config.parallel.expert:
         model.is_part_of(copy.deepcopy(model))
+    if config.parallel.expert:
+        spread(model, config, ranks)
     model.rank, model.stage = ranks.rank, config.layers_of(ranks.pipeline.rank)
     model.layers = nn.ModuleList(list(model.layers)[model.stage.start : model.stage.stop])
     if ranks.tensor.size > 1:
