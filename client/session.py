@@ -7,6 +7,8 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterable
 
+from msgspec.structs import force_setattr
+
 from hotloop.client.fleet.calls import Calls, Replies
 from hotloop.client.fleet.dispatch import Dispatcher, Entries
 from hotloop.client.request import Request
@@ -81,7 +83,8 @@ class Session:
     @property
     def restarts(self) -> list[int]:
         """Of each replica."""
-        return [seat.status.generation for seat in self._dispatcher.seats]
+        replicas = self.status.replicas
+        return [each.restarts for each in replicas[: len(replicas) - self.status.spare]]
 
     @property
     def status(self) -> Status:
@@ -177,10 +180,12 @@ class Session:
                 for request, crash in self._dispatcher.update(message):
                     problem = f"this request keeps stopping the engine; the last time, {crash}"
                     self._end(request, "error", RequestFailedError(problem))
+                # In place, since all parts of the client share this object.
+                force_setattr(self._config, "data_parallel_size", len(self.restarts))
             case Progress():
                 print(message.text, file=sys.stderr, flush=True)
             case Welcome():
-                self._welcome = message
+                self._welcome = self._welcome or message
             case Ready(version, config) if self._config is None:
                 check_version(client=PROTOCOL_VERSION, engine=version)
                 self._dispatcher = Dispatcher(self.transport, config)

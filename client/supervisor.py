@@ -17,12 +17,13 @@ from msgspec.structs import replace
 
 from hotloop.client.fleet.baseline import Baseline
 from hotloop.client.fleet.desk import Desk
+from hotloop.client.fleet.expert_group import ExpertGroup
 from hotloop.client.fleet.introduction import introduce
 from hotloop.client.fleet.replica import Replica
 from hotloop.client.host import Background
 from hotloop.client.telemetry.loggers import Monitor, StatLoggerFactory, make_loggers
-from hotloop.client.transport import address as addresses
 from hotloop.client.transport.dealer import DealerTransport
+from hotloop.protocol import address as addresses
 from hotloop.protocol.args import EngineArgs, checked
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.endpoint import Endpoint
@@ -71,9 +72,9 @@ class Supervisor:
             socket_file = resources.enter_context(contextlib.ExitStack())
             if key is None:
                 socket_file.callback(_remove, os.path.abspath(addresses.path_of(bind)))
+            resources.callback(self._close_replicas)
             for index in range(args.data_parallel_size):
                 self._replicas.append(replica := Replica(index, folder, self._baseline, self.key))
-                resources.callback(replica.close)
                 replica.update()
             self._bell, self._ringer = map(resources.enter_context, socket.socketpair())
             shown, files = (args, {}) if private else introduce(args)
@@ -84,7 +85,9 @@ class Supervisor:
             endpoint: Endpoint[ToSupervisor] = Endpoint(
                 self.address, listener.detach(), ToSupervisor, options
             )
-            self._desk = Desk(endpoint, self._replicas, self._baseline, welcome)
+            group = partial(ExpertGroup, self._replicas, self._baseline, folder, self.key)
+            shared = group if args.enable_expert_parallel else None
+            self._desk = Desk(endpoint, self._replicas, self._baseline, welcome, shared)
             resources.callback(self._desk.close)
             resources.callback(socket_file.close)  # once nothing listens, it may be a successor's
             if loggers:
@@ -161,23 +164,31 @@ class Supervisor:
         return [each for each, _ in zmq.zmq_poll(wanted, max(math.ceil(seconds * 1000), 0))]
 
     def _take_stock(self) -> None:
-        """Start-up needs every replica. After it, the engine lives as long as any does."""
-        errors = [replica.error for replica in self._replicas if replica.error is not None]
-        if errors and (len(errors) == len(self._replicas) or not self._baseline.is_final):
+        """Start-up needs every replica, and so do shared experts. Otherwise one is enough."""
+        errors = [each.error for each in self._replicas if each.error and not each.is_spare]
+        group = self._desk.group
+        is_fatal = group or len(errors) == len(self._replicas) or not self._baseline.is_final
+        if errors and is_fatal and not self._baseline.is_resizing:
             self._end(errors[0])
         elif not self._baseline.is_final and (config := self._baseline.config):
             ready = [replica for replica in self._replicas if replica.status.state == "ready"]
             if roomier := [each for each in ready if each.context > config.max_model_len]:
                 for replica in roomier:  # a request must end at the same length wherever it runs
                     replica.restart()
-            elif len(ready) == len(self._replicas):
+            elif len(ready) == len(self._replicas) and (not group or group.is_formed):
                 self._baseline.is_final = True
                 self._desk.open(self._config(), self._baseline.args_for_core().revision)
                 self._started.set()
 
     def _config(self) -> EngineConfig:
         assert self._baseline.config is not None
-        return replace(self._baseline.config, data_parallel_size=len(self._replicas))
+        size = sum(not replica.is_spare for replica in self._replicas)
+        return replace(self._baseline.config, data_parallel_size=size)
+
+    def _close_replicas(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for replica in self._replicas:
+                stack.callback(replica.close)
 
     def _end(self, error: Exception) -> None:
         self._error = self._error or error

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import msgspec
 
 from hotloop.core.stats import Totals
+from hotloop.protocol.messages import Progress
 from hotloop.protocol.supervision import LENGTH_BYTES, Activity, Beat, FromCore
 
 _PARENT_CHECK_SECONDS = 1.0
@@ -28,7 +29,7 @@ class Lifeline:
         self.totals = Totals()
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)  # a compiler that we start must not keep it open
-        self._heard = 0
+        self._heard, self._ranks_seconds = 0, 0.0
         self._lock = threading.RLock()
         watch = (os.getppid(), socket_folder)
         threading.Thread(target=self._listen, args=watch, name="lifeline", daemon=True).start()
@@ -37,6 +38,13 @@ class Lifeline:
         data = msgspec.msgpack.encode(message)
         with self._lock, contextlib.suppress(OSError):  # cut, as the thread is about to find
             self._socket.sendall(len(data).to_bytes(LENGTH_BYTES) + data)
+
+    def report(self, text: str) -> None:
+        self.send(Progress(text))
+
+    def add_cpu_seconds(self, seconds: float) -> None:
+        """What the ranks' processes have computed. Without it, a long step would look stuck."""
+        self._ranks_seconds += seconds
 
     @contextlib.contextmanager
     def blocked(self) -> Iterator[None]:
@@ -50,7 +58,8 @@ class Lifeline:
     def _beat(self) -> None:
         with self._lock:
             progress, generated = self.totals.progress, self.totals.generated_tokens > 0
-            self.send(Beat(self._heard, self.activity, progress, time.process_time(), generated))
+            seconds = time.process_time() + self._ranks_seconds
+            self.send(Beat(self._heard, self.activity, progress, seconds, generated))
 
     def _listen(self, parent: int, socket_folder: str) -> None:
         poll = select.poll()

@@ -2,18 +2,24 @@
 
 import argparse
 import gc
+import importlib.metadata
 import os
-import sys
 import time
 import traceback
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 import msgspec
+import zmq
 
 from hotloop.core.engine import EngineCore
+from hotloop.core.executor.base import Owner
 from hotloop.core.lifeline import Lifeline
+from hotloop.core.lockstep import Lockstep
+from hotloop.core.lockstep_engine import LockstepCore
 from hotloop.core.probation import Probation
 from hotloop.core.starter import meet_starter
+from hotloop.core.startup import make_executor
 from hotloop.protocol import extend, live
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.endpoint import Endpoint
@@ -23,12 +29,12 @@ from hotloop.protocol.messages import (
     Call,
     ClientMessage,
     Failure,
-    Progress,
     Reply,
     WorkerOperation,
 )
 from hotloop.protocol.supervision import AdapterBound, Loaded
 
+_BYSTANDER_SECONDS = 5
 _SLOW_CALLS = WorkerOperation | live.Restore | live.ReloadWeights
 
 
@@ -41,7 +47,9 @@ def busy_loop(
     while True:
         if not core.has_work and not probation.can_admit:
             lifeline.activity = "idle"
-            endpoint.socket.poll(_milliseconds_to_wait(core))
+            peers = core.lockstep.peers if isinstance(core, LockstepCore) else []
+            watched: list[Any] = [(each, zmq.POLLIN) for each in (endpoint.socket, *peers)]
+            zmq.zmq_poll(watched, _milliseconds_to_wait(core))
             lifeline.activity = "stepping"
         for client, request, _ in endpoint.receive():
             if isinstance(request, Call) and (refused := extend.refusal(request.operation, key)):
@@ -63,26 +71,34 @@ def busy_loop(
         totals.progress += 1
 
 
-def _milliseconds_to_wait(core: EngineCore) -> int | None:
+def _milliseconds_to_wait(core: EngineCore) -> int:
     weights = core.live.weights
-    return max(int((weights.deadline - time.monotonic()) * 1000), 1) if weights.updates else None
+    return max(int((weights.deadline - time.monotonic()) * 1000), 1) if weights.updates else -1
 
 
-def start_core(args: EngineArgs, replica: int, lifeline: Lifeline) -> EngineCore:
+def start_core(
+    args: EngineArgs, owner: Owner, lifeline: Lifeline, lockstep: Lockstep, key: bytes
+) -> EngineCore:
     # Start-up makes millions of lasting objects. Collecting among them would slow it down, and
     # later stall a step.
     gc.disable()
     with lifeline.blocked():
-        if args.data_parallel_size > 1:
-            from hotloop.core.executor.placement import device_of  # imports torch
-
-            args.device = device_of(replica, args)
-        core = EngineCore(args, lambda text: lifeline.send(Progress(text)), replica=replica)
+        in_step = partial(LockstepCore, lockstep, lifeline, key)
+        kind = in_step if args.enable_expert_parallel else EngineCore
+        core = kind(args, owner.report, make_executor(args, owner), owner.replica)
     core.adapters.on_bound = lambda adapter: lifeline.send(AdapterBound(adapter))
     gc.freeze()
     gc.enable()
-    lifeline.send(Loaded(PROTOCOL_VERSION, core.config, str(sys.modules["torch"].__version__)))
+    lifeline.send(Loaded(PROTOCOL_VERSION, core.config, importlib.metadata.version("torch")))
     return core
+
+
+def die(lifeline: Lifeline, lockstep: Lockstep, error: Exception) -> NoReturn:
+    """Called on any thread."""
+    if lockstep.has_lost_a_peer():
+        time.sleep(_BYSTANDER_SECONDS)  # so that the supervisor blames the core that went first
+    lifeline.send(Failure(ErrorInfo.of(error)))
+    os._exit(1)
 
 
 def main() -> NoReturn:
@@ -95,7 +111,10 @@ def main() -> NoReturn:
     options = parser.parse_args()
 
     key = meet_starter(options.lifeline)
-    lifeline = Lifeline(options.lifeline, os.path.dirname(options.address.removeprefix("ipc://")))
+    folder = os.path.dirname(options.address.removeprefix("ipc://"))
+    lifeline, lockstep = Lifeline(options.lifeline, folder), Lockstep()
+    fail = partial(die, lifeline, lockstep)
+    owner = Owner(lifeline.report, options.replica, folder, fail, lifeline.add_cpu_seconds)
     os.set_inheritable(options.listener, False)
     core = None
     try:
@@ -103,13 +122,12 @@ def main() -> NoReturn:
             options.address, options.listener, ClientMessage
         )
         args = msgspec.json.decode(options.args, type=EngineArgs)
-        core = start_core(args, options.replica, lifeline)
+        core = start_core(args, owner, lifeline, lockstep, key)
         busy_loop(core, endpoint, lifeline, key)
     except Exception as error:
-        if core is not None:  # a restart will hide it from the caller
-            traceback.print_exc()
-        lifeline.send(Failure(ErrorInfo.of(error)))
-    os._exit(1)
+        if core is not None and not lockstep.has_lost_a_peer():
+            traceback.print_exc()  # a restart will hide it from the caller
+        die(lifeline, lockstep, error)
 
 
 if __name__ == "__main__":

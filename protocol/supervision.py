@@ -65,7 +65,10 @@ ToSupervisor = Hello | Place | CheckHealth | Relayed | Order | Refresh
 
 
 class Welcome(Message):
-    """The answer to `Hello`. `Ready` and `Status` follow once the cores have started."""
+    """The answer to `Hello`. `Ready` and `Status` follow once the cores have started.
+
+    It is sent again when there are more addresses.
+    """
 
     args: EngineArgs
     """With absolute paths, and the chat template as text."""
@@ -87,6 +90,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     """The ticket of the `Retry` that was on trial at that moment."""
     unavailable: str = ""
     """Why the core, though ready, refuses requests: it is asleep, paused or lacks weights."""
+    restarts: int = 0
 
 
 class Status(Message):
@@ -95,6 +99,8 @@ class Status(Message):
     replicas: list[ReplicaStatus]
     adapters: list[LoRARequest] = []
     """Those that `AddLoRA` has loaded and nobody has removed."""
+    spare: int = 0
+    """How many of the last `replicas` are outside an elastic group. They are shown as lost."""
 
 
 class Answers(Reply):

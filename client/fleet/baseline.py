@@ -17,7 +17,7 @@ from hotloop.protocol.live import LiveState
 from hotloop.protocol.messages import PROTOCOL_VERSION
 from hotloop.protocol.supervision import Loaded
 
-_MAY_DIFFER = ("num_blocks", "memory", "max_model_len", "device", "model")
+_MAY_DIFFER = ("num_blocks", "memory", "max_model_len", "device", "model", "data_parallel_size")
 _SAVING_NOTES = ("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype")
 """The keys of config.json that a trainer changes just by saving over it."""
 
@@ -35,6 +35,8 @@ class Baseline:
         """The first core's, with the shortest context of any."""
         self.is_final = False
         """Whether clients have been told `config`."""
+        self.is_resizing = False
+        """Whether the cores are starting with another share of the experts, which may not fit."""
         self.live = LiveState()
         self.adapters = AdapterBook()
         self._torch_version = ""

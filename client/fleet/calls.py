@@ -9,7 +9,7 @@ import msgspec
 
 from hotloop.client.fleet.dispatch import Seat
 from hotloop.client.transport.base import Transport
-from hotloop.protocol import live, lora
+from hotloop.protocol import experts, live, lora
 from hotloop.protocol.errors import EngineUnhealthyError, ErrorInfo
 from hotloop.protocol.messages import (
     Call,
@@ -28,7 +28,7 @@ from hotloop.protocol.supervision import Answers, CheckHealth, Order, Refresh
 MOST_ATTEMPTS = 3
 
 _UNORDERED = (GetStats | GetMetrics | ResetPrefixCache | Profiling) | (
-    live.GetLiveState | live.CheckWeights | lora.ListLoRAs
+    live.GetLiveState | live.CheckWeights | lora.ListLoRAs | experts.GetExpertLoad
 )
 """They change no result, so they may be repeated, and reach the replicas in any order."""
 UpdatePart = live.WriteWeights | live.ReceiveWeights | live.EndUpdate
@@ -139,6 +139,8 @@ def merge(operation: Operation, results: dict[int, Any]) -> Any:
             return EngineStats(*map(sum, zip(*map(msgspec.structs.astuple, values), strict=True)))
         case ResetPrefixCache():
             return all(values)
+        case StopProfile() if isinstance(first, list):  # a path for each rank
+            return [path for paths in values for path in paths]
         case _:
             return None if first is None else values
 

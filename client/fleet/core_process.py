@@ -7,35 +7,32 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import msgspec
 
+from hotloop.protocol import children
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.codec import Decoder
 from hotloop.protocol.extend import Starter
 from hotloop.protocol.supervision import LENGTH_BYTES, FromCore
 
 _STDERR = 2
-_IMPORT_ROOT = str(Path(__file__).parents[3])  # not resolved: hotloop/client may be a symlink
 
 
 class Launcher:
     """Starts a replica's cores, each in the surroundings that this process had for the first."""
 
     def __init__(
-        self, replica: int, replicas: int, address: str, listener: socket.socket, key: bytes
+        self, replica: int, args: EngineArgs, address: str, listener: socket.socket, key: bytes
     ) -> None:
         self._listener = listener
-        shared = _import_path()
+        shared = children.import_path()
         own = [entry for entry in map(os.path.abspath, sys.path) if entry not in shared]
         self._greeting = msgspec.msgpack.encode(Starter(key, own))
         self._command = [sys.executable, "-P", "-m", "hotloop.core.process", "--address", address]
         self._command += ["--listener", str(listener.fileno()), "--replica", str(replica)]
         self._folder = os.getcwd()
-        self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(shared)}
-        if replicas > 1:  # more busy threads than cores slow all of them down many times over
-            self._environment.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // replicas)))
+        self._environment = children.environment(args)
 
     def start(self, args: EngineArgs) -> "CoreProcess":
         # The core has no use for the template, which can outgrow the limit on one argument.
@@ -107,21 +104,3 @@ class CoreProcess:
         """A core keeps nothing that a gentler end would save, and may be too stuck for one."""
         self.process.kill()
         self.lifeline.close()
-
-
-def _cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
-def _import_path() -> list[str]:
-    """This process's import path, so that the core finds the same hotloop and the same libraries.
-
-    The script's folder and the working directory are left out unless hotloop is there: a user's
-    `profile.py` would otherwise be run when torch imports the standard module of that name.
-    """
-    script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
-    own = {os.path.realpath(os.curdir), os.path.dirname(os.path.realpath(script)) if script else ""}
-    entries = [os.path.abspath(entry) for entry in sys.path]
-    kept = [e for e in entries if e == _IMPORT_ROOT or os.path.realpath(e) not in own]
-    return kept if _IMPORT_ROOT in kept else [_IMPORT_ROOT, *kept]

@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 
 import zmq
 from msgspec.structs import replace
 
 from hotloop.client.fleet.baseline import Baseline
 from hotloop.client.fleet.errands import Errands
+from hotloop.client.fleet.expert_group import ExpertGroup
 from hotloop.client.fleet.relay import Relay
 from hotloop.client.fleet.replica import Replica
 from hotloop.client.fleet.routing import Router
@@ -38,12 +40,14 @@ class Desk:
         replicas: list[Replica],
         baseline: Baseline,
         welcome: Welcome,
+        make_group: Callable[[Errands], ExpertGroup] | None,
     ) -> None:
         self._endpoint, self._replicas, self._welcome = endpoint, replicas, welcome
         self._relay = Relay(endpoint.socket.context)
         self._baseline = baseline
         self.errands = Errands(endpoint.socket.context)
-        self._sequencer = Sequencer(replicas, baseline, self.errands)
+        self.group = make_group(self.errands) if make_group else None
+        self._sequencer = Sequencer(replicas, baseline, self.errands, self.group)
         self._welcomed: set[bytes] = set()
         self._numbers = itertools.count()
         self._status = Status([replica.status for replica in replicas])
@@ -56,6 +60,10 @@ class Desk:
     @property
     def sockets(self) -> list[zmq.Socket]:
         return [self._endpoint.socket, *self._relay.tunnels, *self.errands.sockets]
+
+    @property
+    def _members(self) -> list[Replica]:
+        return [replica for replica in self._replicas if not replica.is_spare]
 
     def open(self, config: EngineConfig, revision: str | None) -> None:
         """Every replica has started."""
@@ -96,10 +104,16 @@ class Desk:
         self._endpoint.close(linger_ms=200)
 
     def _publish_status(self) -> None:
-        status = Status([each.status for each in self._replicas], self._baseline.adapters.added)
+        shown = [each.status for each in self._members]
+        spare = [replace(each.status, state="lost") for each in self._replicas if each.is_spare]
+        status = Status(shown + spare, self._baseline.adapters.added, len(spare))
         if self._router is None or self._failure or status == self._status:
             return
-        pairs = enumerate(zip(self._status.replicas, status.replicas, strict=True))
+        if added := self._replicas[len(self._status.replicas) :]:
+            self._router.add_replicas(len(added))
+            self._welcome = replace(self._welcome, addresses=[r.address for r in self._replicas])
+            self._endpoint.announce(replace(self._welcome, tokenizer_files={}))
+        pairs = enumerate(zip(self._status.replicas, status.replicas, strict=False))
         ended = [index for index, (old, new) in pairs if old.generation != new.generation]
         self._relay.close(lambda client, replica: replica in ended)
         for replica in ended:
@@ -137,7 +151,7 @@ class Desk:
             2
             if each.status.unavailable
             else {"ready": 0, "starting": 1, "lost": 3}[each.status.state]
-            for each in self._replicas
+            for each in self._members
         ]
         return [index for index, rank in enumerate(ranks) if rank == min(ranks)]
 
@@ -152,8 +166,8 @@ class Desk:
 
     def _answer(self, client: bytes, check: CheckHealth, heartbeats: list[int]) -> bool:
         """Reply to a health check if its outcome is known."""
-        problems = [text for each in self._replicas if (text := each.problem(check.timeout))]
-        if not problems and not all(map(Replica.has_answered, self._replicas, heartbeats)):
+        problems = [text for each in self._members if (text := each.problem(check.timeout))]
+        if not problems and not all(map(Replica.has_answered, self._members, heartbeats)):
             return False
         error = ErrorInfo.of(EngineUnhealthyError("; ".join(problems))) if problems else None
         self._endpoint.send(client, Reply(check.id, error=error))

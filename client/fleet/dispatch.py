@@ -60,10 +60,13 @@ class Dispatcher:
     def update(self, status: Status) -> list[tuple[Request, str]]:
         """Take back what dead cores held. Returns the requests that killed them, and how."""
         self.status, guilty = status, []
+        for new in status.replicas[len(self.seats) :]:
+            self.seats.append(Seat(new))
+            self._reported.append(0)
         for replica, (seat, new) in enumerate(zip(self.seats, status.replicas, strict=True)):
             if seat.linked and new.generation != seat.status.generation:
                 self._transport.link(replica, None)
-                held = seat.sent.values()
+                held = seat.sent.values() if new.crash else ()
                 resume.record_crash([sample for _, sample in held], new.blamed, self._config)
                 guilty += [(each, new.crash) for each, sample in held if resume.is_guilty(sample)]
                 seat.queued, seat.sent, seat.unwanted = seat.sent | seat.queued, {}, {}

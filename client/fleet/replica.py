@@ -1,6 +1,7 @@
 """One replica: an address, and the succession of core processes that serve it."""
 
 import contextlib
+import dataclasses
 import sys
 import time
 
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from hotloop.client.fleet.baseline import Baseline
 from hotloop.client.fleet.core_process import CoreProcess, Launcher
 from hotloop.client.fleet.vitals import Vitals
-from hotloop.client.transport.address import listen
+from hotloop.protocol.address import listen
 from hotloop.protocol.errors import ConfigError, EngineDeadError, ProtocolError
 from hotloop.protocol.live import LiveState
 from hotloop.protocol.messages import Failure, Progress
@@ -23,11 +24,13 @@ class Replica:
 
     def __init__(self, index: int, folder: str, baseline: Baseline, key: bytes) -> None:
         self.index = index
+        self.is_spare = False
+        """It has left an elastic group, or has yet to join. Clients see it as lost."""
         self.status = ReplicaStatus("starting")
         self.error: Exception | None = None
         """Why the replica is lost."""
         self.context = 0
-        self.lacks_weights = False
+        self.lacks_weights = self.is_asleep = False
         self.needs_restoring = False
         """The core has loaded, and gets no request until `open` is called."""
         self.vitals = Vitals()
@@ -40,8 +43,9 @@ class Replica:
         self._ready_since = 0.0
         self._on_trial: int | None = None
         self._listener, self.address = listen(f"ipc://{folder}/{index}")
-        count = self._args.data_parallel_size
-        self._launcher = Launcher(index, count, self.address, self._listener, key)
+        count = max(self._args.data_parallel_size, index + 1)
+        args = dataclasses.replace(self._args, data_parallel_size=count)
+        self._launcher = Launcher(index, args, self.address, self._listener, key)
         self._label = f"Replica {index}: " if count > 1 else ""
 
     def update(self) -> None:
@@ -82,24 +86,30 @@ class Replica:
         return self._label + restarting + self.status.crash
 
     def note(self, state: LiveState) -> None:
-        self.lacks_weights = bool(state.missing)
+        self.lacks_weights, self.is_asleep = bool(state.missing), bool(state.asleep)
         self.status = replace(self.status, unavailable=_unavailable(state))
 
     def open(self) -> None:
         self.needs_restoring, self._ready_since = False, time.monotonic()
         self.status = replace(self.status, state="ready")
 
-    def restart(self, crash: str = "") -> None:
+    @property
+    def has_loaded(self) -> bool:
+        return self.needs_restoring or self.status.state == "ready"
+
+    def restart(self, crash: str = "", blamed: int | None = None) -> None:
         """Kill the core. `update` starts the next."""
-        assert self.core is not None
-        self.core.kill()
-        self._dying, self.core = self.core, None
-        self.needs_restoring = self.lacks_weights = False
-        self.status = ReplicaStatus("starting", self.status.generation + 1, crash, self._on_trial)
+        if self.core is not None:
+            self.core.kill()
+            self._dying, self.core = self.core, None
+        self.needs_restoring = self.lacks_weights = self.is_asleep = False
+        old = self.status
+        restarts = old.restarts + bool(crash)
+        self.status = ReplicaStatus("starting", old.generation + 1, crash, blamed, "", restarts)
 
     def stop(self) -> None:
         if self.core is not None:
-            self.restart()
+            self.restart(blamed=self._on_trial)
         self.status = replace(self.status, state="lost", unavailable="")
 
     def close(self) -> None:
@@ -144,16 +154,21 @@ class Replica:
             self._restarts = 0
         self._found_killer |= self._on_trial is not None and self._on_trial == self.status.blamed
         limit = self._args.max_restarts
-        if self._restarts < limit and self._baseline.is_final:
+        if self._restarts < limit and not self._is_trying:
             self._restarts += 1
             self.say(f"Restart {self._restarts} of at most {limit}: {crash}")
-            self.restart(crash)
+            self.restart(crash, self._on_trial)
         else:
             self._lose(cause or EngineDeadError(crash), f"{crash} (max_restarts={limit} is spent)")
 
+    @property
+    def _is_trying(self) -> bool:
+        """Whether a caller is waiting to hear if the core starts."""
+        return self.is_spare or self._baseline.is_resizing or not self._baseline.is_final
+
     def _lose(self, cause: Exception, reason: str) -> None:
         self.error = cause
-        if self._baseline.is_final:
+        if not self._is_trying:
             self.say(f"Giving up: {reason}")
             self.error = EngineDeadError(reason)
         self.stop()

@@ -36,16 +36,22 @@ class Router:
             OrderedDict() for _ in range(config.data_parallel_size)
         ]
         """What each replica was sent, evicted as its own cache would evict it."""
-        self._turn = 0
+        self._fewest, self._turn = config.data_parallel_size, 0
+
+    def add_replicas(self, count: int) -> None:
+        self._prefixes += [OrderedDict() for _ in range(count)]
+        for held in self._held.values():
+            held += [0] * count
 
     def place(self, client: bytes, order: Place, candidates: Sequence[int]) -> list[int]:
         counts = [*order.held, *(wanted.samples for wanted in order.wanted)]
+        unheard_of = len(self._prefixes) - len(order.held)
         if (
-            len(order.held) != len(self._prefixes)
+            not self._fewest <= len(order.held) <= len(self._prefixes)
             or not 0 <= min(counts) <= max(counts) < _MOST_SAMPLES
         ):
             raise ProtocolError("Place needs a count for each replica and for each prompt")
-        held = self._held[client] = order.held
+        held = self._held[client] = order.held + [0] * unheard_of
         loads = [sum(column) for column in zip(*self._held.values(), strict=True)]
         chosen = []
         for wanted in order.wanted:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from hotloop.client.fleet.agreement import Agreement, Job, finishing
 from hotloop.client.fleet.baseline import Baseline
 from hotloop.client.fleet.calls import MOST_ATTEMPTS, UpdatePart
+from hotloop.client.fleet.elastic import rearrange
 from hotloop.client.fleet.errands import Errand, Errands
+from hotloop.client.fleet.expert_group import ExpertGroup
 from hotloop.client.fleet.replica import Replica
-from hotloop.protocol import extend, live, lora
+from hotloop.protocol import experts, extend, live, lora
 from hotloop.protocol.endpoint import Frames
 from hotloop.protocol.errors import EngineUnavailableError, ErrorInfo
 from hotloop.protocol.messages import Reply
@@ -45,8 +47,15 @@ class Sequencer:
     have taken it in, so the call that would end the wait can follow it.
     """
 
-    def __init__(self, replicas: list[Replica], baseline: Baseline, errands: Errands) -> None:
+    def __init__(
+        self,
+        replicas: list[Replica],
+        baseline: Baseline,
+        errands: Errands,
+        group: ExpertGroup | None = None,
+    ) -> None:
         self._replicas, self._baseline, self._errands = replicas, baseline, errands
+        self._group = group
         self._agreement = Agreement(replicas, baseline, errands)
         self._line: list[_Turn] = []
         self._job: Job[None] | None = None
@@ -66,7 +75,11 @@ class Sequencer:
 
     def advance(self) -> list[tuple[bytes, Answers]]:
         """Go as far as the cores' replies allow, and return the answers that are due."""
-        while job := self._job or self._next_job():
+        while True:
+            if self._group:
+                self._group.watch()
+            if not (job := self._job or self._next_job()):
+                break
             try:
                 self._job = job
                 next(job)
@@ -82,13 +95,18 @@ class Sequencer:
         for turn in self._waiting:
             if all(each.is_over for each in turn.errands):
                 return self._conclude(turn)
+        if (group := self._group) and not group.is_formed:
+            return group.form(group.members) if group.can_form else None
         for replica in self._replicas:
             if replica.needs_restoring:
                 return self._agreement.restore(replica)
+        if group:
+            group.release()
         if self._baseline.adapters.unshared:
             return self._agreement.share_adapter()
         if self._line and not any(each.status.state == "starting" for each in self._replicas):
-            return self._carry_out(self._line.pop(0))
+            turn = self._line.pop(0)
+            return self._carry_out_in(group, turn) if group else self._carry_out(turn)
         return None
 
     def _continue(self, update: _Update) -> Job[None] | None:
@@ -99,9 +117,28 @@ class Sequencer:
                 return self._carry_out(turn)
         return self._abandon(update) if time.monotonic() > update.deadline else None
 
+    def _carry_out_in(self, group: ExpertGroup, turn: _Turn) -> Job[None]:
+        """No step may see a call's effect on only some replicas, or wait for one that is in it."""
+        operation = turn.order.operation
+        if isinstance(operation, experts.ScaleElasticEP | experts.RebalanceExperts):
+            reply = Reply(0)
+            try:
+                yield from rearrange(group, operation, is_draining=bool(self._waiting))
+            except Exception as error:
+                reply.error = ErrorInfo.of(error)
+            turn.errands = [Errand(group.members[0], 0, reply)]
+            return self._done.append(turn)
+        if not isinstance(operation, lora.Operation):
+            yield from group.hold()
+        if not group.is_formed:
+            return self._line.insert(0, turn)
+        yield from self._carry_out(turn)
+
     def _carry_out(self, turn: _Turn) -> Job[None]:
         operation, replicas = turn.order.operation, self._agreement.ready
-        if isinstance(operation, extend.SaveWeights):
+        if isinstance(operation, extend.SaveWeights) and self._group:  # or one says why it cannot
+            replicas = [r for r in replicas if r.lacks_weights or r.is_asleep][:1] or replicas
+        elif isinstance(operation, extend.SaveWeights):
             replicas = sorted(replicas, key=lambda each: each.lacks_weights)[:1]
         turn.attempts += 1
         errands = turn.errands = [self._errands.forward(each, turn.frames) for each in replicas]

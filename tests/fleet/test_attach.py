@@ -16,7 +16,7 @@ import zmq
 from hotloop import LLM, AsyncLLM, ConfigError, EngineArgs, EngineDeadError, SamplingParams
 from hotloop.client.fleet.replica import Replica
 from hotloop.client.supervisor import Supervisor
-from hotloop.client.transport.address import listen
+from hotloop.protocol.address import listen
 from hotloop.protocol.codec import Decoder, Encoder
 from hotloop.protocol.messages import PROTOCOL_VERSION, Failure, Hello
 from hotloop.protocol.supervision import Place, Relayed, ToClient, Wanted
