@@ -6,6 +6,7 @@ from functools import partial
 
 from hotloop.core import startup
 from hotloop.core.adapters import Adapters
+from hotloop.core.balancing import Balancing
 from hotloop.core.batch import Batch
 from hotloop.core.executor.base import Executor, Owner, Report, StepFuture
 from hotloop.core.grammar.grammars import Grammars
@@ -14,7 +15,7 @@ from hotloop.core.request import Request
 from hotloop.core.scheduler import Scheduler
 from hotloop.core.settle import Outbox, settle
 from hotloop.core.stats import StatsLog
-from hotloop.protocol import extend, live, lora, messages, validate
+from hotloop.protocol import experts, extend, live, lora, messages, validate
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import EngineUnavailableError, ErrorInfo, InvalidRequestError
 
@@ -43,6 +44,7 @@ class EngineCore:
             report,
             replica,
         )
+        self._balancing = Balancing(self.scheduler, self.executor, self.live)
         self._has_tokenizer = not args.skip_tokenizer_init
         self.depth = self.config.parallel.pipeline + self.config.async_scheduling
         self.in_flight: deque[tuple[Batch, StepFuture]] = deque()
@@ -207,5 +209,7 @@ class EngineCore:
                 self.live.call(operation, reply)
             case _ if isinstance(operation, extend.Operation):
                 reply(self.live.lend(operation))
+            case _ if isinstance(operation, experts.Operation):
+                reply(self._balancing.call(operation))
             case _:
                 reply(self.executor.call(operation))

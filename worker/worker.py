@@ -7,13 +7,14 @@ import msgspec
 import torch
 
 from hotloop.kernels import runtime
-from hotloop.protocol import extend, live, lora
+from hotloop.protocol import experts, extend, live, lora
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import DeviceInfo, EngineConfig, MemoryReport, ModelInfo
 from hotloop.protocol.messages import CallResult, StartProfile, StopProfile, WorkerOperation
 from hotloop.protocol.plan import Masks, StepPlan
 from hotloop.worker import checkpoint, device, memory, warmup
 from hotloop.worker.arena import Arenas
+from hotloop.worker.experts.parallel import ExpertParallel
 from hotloop.worker.extension import Extension
 from hotloop.worker.live.calls import LiveCalls
 from hotloop.worker.loading import load_model
@@ -34,6 +35,7 @@ class Worker:
     profiler: Profiler
     extension: Extension
     live: LiveCalls
+    experts: ExpertParallel | None = None
 
     def __init__(self, ranks: Ranks | None = None) -> None:
         self.ranks = ranks or Ranks()
@@ -60,26 +62,33 @@ class Worker:
         arenas = Arenas(where, config.enable_sleep_mode)
         model, weights = load_model(config, arenas, self.ranks)
         self.live = LiveCalls(model, arenas, config, self._args)
+        self.experts = ExpertParallel(model, config, self.ranks) if config.parallel.expert else None
         with memory.room_for_a_step(config, weights):
             self.runner = make_runner(config, model, arenas, self.ranks)
             if where.type == "cuda":
                 report("Compiling kernels")
                 runtime.load(warmup.compile_kernels(self.runner), where)
-            return memory.measure(self.runner, weights, held_before - arenas.bytes_outside_torch)
+            found = memory.measure(self.runner, weights, held_before - arenas.bytes_outside_torch)
+        return self.experts.with_reserve(found) if self.experts else found
 
     def start(self, config: EngineConfig, report: Report) -> None:
         runner = self.runner
         runner.allocate_cache(config.num_blocks)
-        if config.graph_sizes:
+        # Replicas that share experts capture theirs once they have met.
+        if config.graph_sizes and not (self.experts and config.data_parallel_size > 1):
             report("Capturing CUDA graphs")
             with device.needing(memory.graph_bytes(runner), "capturing graphs", runner.device):
                 runner.capture_graphs()
         warmup.run(runner, warmup.made_up_step(config, [1]))
+        if self.experts:
+            self.experts.started()
         runner.arenas.prepare()
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
         self._plan = plan
+        if self.experts:
+            self.experts.before(plan, self.runner)
         with self.profiler.label("forward", plan):
             self.runner.forward(plan)
 
@@ -97,6 +106,11 @@ class Worker:
         if isinstance(operation, lora.WorkerOperation):
             assert isinstance(self.runner.overlay, LoRAOverlay)
             return self.runner.overlay.call(operation)
+        if self.experts and isinstance(operation, experts.WorkerOperation):
+            return self.experts.call(operation, self.runner)
+        if self.experts and isinstance(operation, extend.SaveWeights):
+            with self.experts.collected(operation):
+                return None if self.ranks.replica else self.extension.call(operation)
         if isinstance(operation, extend.Operation):
             return self.extension.call(operation)
         assert isinstance(operation, live.WorkerOperation)
@@ -106,7 +120,7 @@ class Worker:
         if "runner" in vars(self):
             self.runner.arenas.close()
             self.live.leave_group()
-        for name in ("runner", "live", "extension"):
+        for name in ("runner", "live", "extension", "experts"):
             vars(self).pop(name, None)
         gc.collect()
         if torch.cuda.is_initialized():
