@@ -67,6 +67,8 @@ def _sums(
     """x, slot and row broadcast to [a, b, 1]. Returns [a, b], with zeros for absent slots."""
     present, k = slot >= 0, tl.arange(0, TILE_K)[None, None, :]
     rows = weight + (slot.to(tl.int64) * ROWS + row) * K
+    if scales is not None:
+        x = x.broadcast_to(rows.shape)  # or tiles would change layout through shared memory
     first = _load(rows, present, k, K, "evict_first")
     await_previous(WAIT)
 
@@ -119,8 +121,8 @@ def _down_matvec(
     # The routes are older than the kernel before this one, so weights are on their way as it ends.
     slot = tl.load(ids + pair, choice < TOP_K, -1)
     share = tl.load(shares + pair, slot >= 0, 0.0)
-    inputs, slots = x + pair[:, None, None] * K, slot[:, None, None]
-    y = _sums(inputs, weight, scales, slots, n[None, :, None], N, K, BLOCKS, TILE_K, PDL)
+    inputs, slots = x + pair[None, :, None] * K, slot[None, :, None]
+    y = _sums(inputs, weight, scales, slots, n[:, None, None], N, K, BLOCKS, TILE_K, PDL)
     at = out + token * N + channel
-    total = tl.sum(y * share[:, None], 0) + tl.load(at, channel < N).to(tl.float32)
+    total = tl.sum(y * share[None, :], 1) + tl.load(at, channel < N).to(tl.float32)
     tl.store(at, total.to(out.dtype.element_ty), channel < N)
