@@ -82,11 +82,12 @@ def write_weights(shape: Shape, folder: Path, shard_bytes: int = SHARD_BYTES) ->
 
 
 def write_adapter(shape: Shape, folder: Path, rank: int, seed: int) -> None:
-    """Write a LoRA adapter for every matrix of every layer, as PEFT would."""
+    """Write a LoRA adapter for every matrix of every layer, or for attention beside experts."""
     sizes: Sizes = {}
     targets = set()
     for name, size in shape.tensors().items():
-        if ".layers." in name and len(size) == 2:
+        adaptable = ".self_attn." in name or not shape.experts
+        if ".layers." in name and len(size) == 2 and adaptable:
             module = f"base_model.model.{name.removesuffix('.weight')}"
             sizes[f"{module}.lora_A.weight"] = (rank, size[1])
             sizes[f"{module}.lora_B.weight"] = (size[0], rank)

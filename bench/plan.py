@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from bench import routing
 from bench.shape import Shape
 from bench.workloads import WORKLOADS
 
@@ -30,7 +31,11 @@ def plan_starts(
         "skip_tokenizer_init": engine != "server",
         "dtype": "bfloat16" if device == "cuda" else "float32",
         "max_model_len": min(CONTEXT, shape.max_positions),
-    } | overrides
+    }
+    sized = overrides.keys() & {"gpu_memory_utilization", "num_gpu_blocks_override"}
+    if device == "cuda" and engine != "transformers" and not sized:
+        base |= shape.extra("settings")
+    base |= overrides
     # A workload that times a start is saved first, before another can bring the engine down.
     names = sorted(
         (name for name in workloads if engine in WORKLOADS[name].engines),
@@ -38,7 +43,7 @@ def plan_starts(
     )
     starts = [Start([], base)]
     for name in names:
-        settings = _settings_for(name, names, shape, base, overrides)
+        settings = _settings_for(name, engine, names, shape, base, overrides)
         if all(start.settings != settings for start in starts):
             starts.append(Start([], settings))
         next(start for start in starts if start.settings == settings).workloads.append(name)
@@ -48,10 +53,17 @@ def plan_starts(
 
 
 def _settings_for(
-    name: str, names: list[str], shape: Shape, base: dict[str, Any], overrides: dict[str, Any]
+    name: str,
+    engine: str,
+    names: list[str],
+    shape: Shape,
+    base: dict[str, Any],
+    overrides: dict[str, Any],
 ) -> dict[str, Any]:
     workload = WORKLOADS[name]
-    needs = dict(workload.settings)
+    if workload.experts and not shape.experts:
+        raise ValueError(f"{name} needs a shape with experts, and {shape.name} has none")
+    needs = workload.settings | (routing.SETTINGS.get(engine, {}) if workload.experts else {})
     if workload.context > CONTEXT and "max_model_len" not in overrides:
         needs["max_model_len"] = min(LONG_CONTEXT, shape.max_positions)
     if workload.tokenizer:

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from bench.results import Figure, Record
+from bench.results import EXPERTS, Figure, Record
 from bench.workloads import WORKLOADS
 
 OURS = "hotloop"
+_ALIKE = 1.05
 TITLES = {
     "hotloop": "Hotloop",
     "server": "hotloop serve",
@@ -161,7 +162,14 @@ def _notes(rows: list[Row]) -> str:
         if record.versions:
             versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
             notes.append(f"- {TITLES[record.engine]}: {versions}")
+        if caveat := record.resolved.get("caveat"):
+            notes.append(f"- {TITLES[record.engine]} is {caveat}")
         if record.error:
             reason = record.error.splitlines()[0]
             notes.append(f"- {TITLES[record.engine]} failed {record.workload}: {reason}")
+    for row in rows:
+        figures = filter(None, map(row.measured, row.by_engine))
+        counts = [figure.median for figure in figures if figure.unit == EXPERTS]
+        if counts and max(counts) > _ALIKE * min(counts):
+            notes.append(f"- The engines route differently ({row.figure}): speeds do not compare")
     return "\n".join(sorted(set(notes)))

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
+EXPERTS = "experts a layer"
+"""The unit of a figure that is no speed, but has to be alike for speeds to compare."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Figure:
 
     def speed_against(self, other: float) -> float:
         """Above 1 when this figure is better than `other`, whichever way its unit points."""
-        more_is_better = "tokens" in self.unit
+        more_is_better = "tokens" in self.unit or self.unit == EXPERTS
         return self.median / other if more_is_better else other / self.median
 
 
@@ -48,7 +50,9 @@ class Record:
     settings: dict[str, Any]
     """The arguments given to `LLM`."""
     resolved: dict[str, Any] = field(default_factory=dict)
-    """What the engine chose for itself, with its KV cache's capacity as `kv_cache_tokens`."""
+    """What the engine chose for itself, with its KV cache's capacity as `kv_cache_tokens`.
+
+    A `caveat` is to be stated beside its figures."""
     versions: dict[str, str] = field(default_factory=dict)
 
 

@@ -77,6 +77,8 @@ def measure(job: Job, trial: Trial, screen: TextIO) -> None:
     trial.seconds([(128, 1)])
     start = Figure(f"{job.caches} caches", "s", [time.monotonic() - job.launched])
     resolved = trial.engine.describe()
+    if caveat := Shape.load(job.model).extra("caveats").get(job.record.engine):
+        resolved["caveat"] = caveat
     Path(job.started_file).touch()
     base = replace(job.record, resolved=resolved, versions=package_versions(job.record.engine))
 

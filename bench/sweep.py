@@ -1,6 +1,7 @@
 """Times candidate tiles on a GPU: the evidence for the rules that choose them.
 
     python -m bench.sweep linear:llama-3.1-8b linear:llama-3.1-8b:fp8 attention:qwen3-0.6b
+    python -m bench.sweep moe:qwen3-30b-a3b moe:qwen3-30b-a3b:blocks:1,64
 
 Candidates are compiled by one process a core first, then timed here in CUDA graphs.
 """
@@ -13,12 +14,14 @@ from typing import Any
 
 from bench.sweep_attention import AttentionSweep
 from bench.sweep_linear import LinearSweep
+from bench.sweep_moe import MoeSweep
 from hotloop.kernels import runtime
 
 
 def make(spec: str, compiling: bool) -> Any:
     kind, shape, *options = spec.split(":")
-    return {"linear": LinearSweep, "attention": AttentionSweep}[kind](shape, options, compiling)
+    kinds = {"linear": LinearSweep, "attention": AttentionSweep, "moe": MoeSweep}
+    return kinds[kind](shape, options, compiling)
 
 
 def compile_share(specs: list[str], share: int, shares: int) -> None:

@@ -13,6 +13,7 @@ from typing import Any, cast
 from bench.engines import BatchingEngine
 from bench.limits import Lengths
 from bench.results import Figure
+from bench.routing import distinct_experts
 from bench.shape import Shape
 from bench.trial import Trial
 
@@ -236,10 +237,19 @@ class Workload:
     tokenizer: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
     """The engine arguments that it needs."""
+    experts: bool = False
+    """It counts them."""
 
 
 _BATCHING, _OURS = ("hotloop", "vllm"), ("hotloop",)
 _LORA = {"enable_lora": True, "max_loras": ADAPTERS, "max_lora_rank": ADAPTER_RANK}
+_COUNTED = ("hotloop", "vllm", "transformers")
+_SAMPLED = {"temperature": TEMPERATURE}
+_ROUTED: dict[str, Any] = {
+    "1 greedy": (1, 128, 256, {}),
+    "64 greedy": (64, 1024, 256, {}),
+    "128 sampled": (128, 512, 128, _SAMPLED),
+}
 
 WORKLOADS = {
     "latency": Workload(
@@ -311,6 +321,22 @@ WORKLOADS = {
         engines=_OURS,
         context=64,
         settings=_LORA,
+    ),
+    "experts": Workload(
+        "distinct experts in a step of latency, of decode64, and of 128 sampled requests",
+        partial(distinct_experts, cases=_ROUTED),
+        1,
+        _COUNTED,
+        1280,
+        experts=True,
+    ),
+    "experts_small": Workload(
+        "for CPUs: distinct experts in a step of 16 sampled requests",
+        partial(distinct_experts, cases={"16 sampled": (16, 8, 16, _SAMPLED)}),
+        1,
+        _COUNTED,
+        24,
+        experts=True,
     ),
     "largest_batch": Workload(
         "max_num_seqs requests, 32 in, 32 out, penalties, 20 logprobs", largest_batch, 1, _OURS, 64

@@ -163,7 +163,11 @@ def test_a_shape_lists_the_tensors_that_transformers_builds(name):
     shape = Shape.load(name)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(shape.folder))
-    assert shape.tensors() == {key: tuple(value.shape) for key, value in model.named_parameters()}
+    built = {key: tuple(value.shape) for key, value in model.named_parameters()}
+    # In memory, but not on disk, it stacks a layer's experts.
+    assert shape.expert_weights == sum(math.prod(s) for s in built.values() if len(s) == 3)
+    listed = {key: size for key, size in shape.tensors().items() if ".experts." not in key}
+    assert listed == {key: size for key, size in built.items() if len(size) < 3}
     billions = {"llama-3.1-8b": 8.03, "qwen3-0.6b": 0.6, "qwen2.5-3b": 3.09, "smollm2-135m": 0.135}
     total = sum(map(math.prod, shape.tensors().values()))
     assert total / 1e9 == pytest.approx(billions[name], rel=0.01)
