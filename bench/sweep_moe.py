@@ -51,7 +51,7 @@ class MoeSweep:
 
     def launches(self) -> list[Callable[[], object]]:
         """Each has a new candidate for both products."""
-        found = []
+        found: list[Callable[[], object]] = []
         for tokens in self.tokens:
             pairs = [self._ruled(tokens)]
             for height in self._heights(tokens):
@@ -101,7 +101,7 @@ class MoeSweep:
         gated, size = op == "gate_up", 1 if self.fp8 else 2
         if height == _MATVEC:
             rows = 2 if gated else runtime.power_of_two(self.top_k)
-            depths = (SCALE_BLOCK,) if self.blocks else (256, 1024, 2048)
+            depths = [SCALE_BLOCK] if self.blocks else [256, 1024, 2048]
             sizes = ((4096, 4), (8192, 4), (16384, 4), (16384, 8))
             return [
                 MatvecTiles(weights // rows // depth, depth, warps)
@@ -109,7 +109,7 @@ class MoeSweep:
                 if weights >= rows * depth
             ]
         found = []
-        depths = (SCALE_BLOCK,) if self.blocks else (128 // size, 256 // size)
+        depths = [SCALE_BLOCK] if self.blocks else [128 // size, 256 // size]
         for outputs, depth, kilobytes in itertools.product((64, 128, 256), depths, (72, 112, 224)):
             sums = outputs * (1 + gated) * height
             stage = (outputs * (1 + gated) + height) * depth * size

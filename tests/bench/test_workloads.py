@@ -169,6 +169,7 @@ def test_a_shape_lists_the_tensors_that_transformers_builds(name):
     listed = {key: size for key, size in shape.tensors().items() if ".experts." not in key}
     assert listed == {key: size for key, size in built.items() if len(size) < 3}
     billions = {"llama-3.1-8b": 8.03, "qwen3-0.6b": 0.6, "qwen2.5-3b": 3.09, "smollm2-135m": 0.135}
+    billions["qwen3-30b-a3b"] = 30.5
     total = sum(map(math.prod, shape.tensors().values()))
     assert total / 1e9 == pytest.approx(billions[name], rel=0.01)
 

@@ -28,9 +28,7 @@ class Aliased(Loadable):
 
 
 def aliases_of(model: nn.Module) -> dict[str, Alias]:
-    """With those of the layers that other stages run."""
-    roots = [model, *getattr(model, "elsewhere", ())]
-    parts = (part for root in roots for part in root.modules() if isinstance(part, Aliased))
+    parts = (part for part in model.modules() if isinstance(part, Aliased))
     return {name: alias for part in parts for name, alias in part.aliases()}
 
 

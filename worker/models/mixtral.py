@@ -3,14 +3,14 @@
 from typing import Annotated, Any, ClassVar
 
 import msgspec
-from torch import Tensor, nn
+from torch import Tensor
 
 from hotloop.kernels.operands import Stream
 from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.batch import Batch
-from hotloop.worker.models.base import Shape, Size, parse
+from hotloop.worker.models.base import DecoderLayer, Shape, Size, parse
 from hotloop.worker.models.granite import Factors, Granite
-from hotloop.worker.models.llama import Blueprint, Layer, Llama, Mistral, Qwen3, Settings
+from hotloop.worker.models.llama import Attending, Blueprint, Llama, Mistral, Qwen3, Settings
 from hotloop.worker.models.moe import Experts, Mixture, Names
 from hotloop.worker.models.rotary import override_rope
 
@@ -34,10 +34,9 @@ class QwenSettings(msgspec.Struct):
     mlp_only_layers: list[int] | None = None
 
 
-class SparseLayer(Layer):
+class SparseLayer(Attending):
     def __init__(self, index: int, model: Blueprint, names: Names, mixture: Mixture) -> None:
         super().__init__(index, f"layers.{index}", model)
-        del self.gate_up, self.down
         self.experts = Experts(f"layers.{index}", names, model.shape.hidden_size, mixture)
 
     def attend(self, stream: Stream, batch: Batch) -> Tensor:
@@ -52,15 +51,10 @@ class SparseLayer(Layer):
 class Sparse(Llama):
     names: ClassVar[Names]
 
-    def __init__(self, hf_config: dict[str, Any], layers: range, context: int) -> None:
-        super().__init__(hf_config, layers, context)
-        plan = self.blueprint(hf_config, context)._replace(rotary=self.rotary)
-        self.layers = nn.ModuleList(
-            SparseLayer(index, plan, self.names, mixture)
-            if (mixture := self.mixture(hf_config, index))
-            else dense
-            for index, dense in zip(layers, self.layers, strict=True)
-        )
+    def make_layer(self, hf_config: dict[str, Any], index: int, plan: Blueprint) -> DecoderLayer:
+        if mixture := self.mixture(hf_config, index):
+            return SparseLayer(index, plan, self.names, mixture)
+        return super().make_layer(hf_config, index, plan)
 
     @classmethod
     def mixture(cls, hf_config: dict[str, Any], layer: int) -> Mixture | None:

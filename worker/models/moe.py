@@ -14,7 +14,8 @@ from hotloop.kernels.norm import add_norm
 from hotloop.kernels.operands import FP8, SCALE_BLOCK, Stream, Weight
 from hotloop.kernels.runtime import ceil_div
 from hotloop.worker.models.aliases import Alias, Aliased, Index
-from hotloop.worker.models.layers import Normalization, Slot, placeholder
+from hotloop.worker.models.layers import Normalization, placeholder
+from hotloop.worker.models.slots import Slot
 
 
 class Mixture(NamedTuple):
@@ -106,6 +107,12 @@ class Experts(Aliased):
             (self.names.down, Alias((count, hidden, inner), downs)),
         ):
             yield from ((f"{self.at}.{name}", alias) for name in names)
+
+    @property
+    def token_bytes(self) -> int:
+        """The weights that one token's pass reads."""
+        expert = self.gate_up[0].nbytes + self.down[0].nbytes
+        return self.router.nbytes + self.mixture.top_k * expert
 
     @cached_property
     def operand(self) -> ExpertWeights:
