@@ -1,7 +1,8 @@
 """The pool of KV blocks: who holds each one, and which prefix it caches."""
 
+import itertools
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 
 class BlockPool:
@@ -15,6 +16,8 @@ class BlockPool:
         # A stack, so that lazily mapped memory is touched only as far as it has to be.
         self._blank = list(reversed(range(num_blocks)))
         self._evictable: OrderedDict[int, None] = OrderedDict()
+        self.on_evict: Callable[[bytes, int], None] | None = None
+        """Told of a key and its block, which no step has overwritten yet."""
 
     @property
     def num_free(self) -> int:
@@ -22,6 +25,11 @@ class BlockPool:
 
     def find(self, key: bytes) -> int | None:
         return self._cached.get(key)
+
+    def coldest(self, count: int) -> Iterator[tuple[bytes, int]]:
+        """The keys and blocks that the next `count` takes would evict, in that order."""
+        blocks = itertools.islice(self._evictable, max(count - len(self._blank), 0))
+        return ((self._keys[block], block) for block in blocks)
 
     def share(self, blocks: Iterable[int]) -> None:
         """Hold blocks that `find` returned."""
@@ -36,7 +44,9 @@ class BlockPool:
             block = self._blank.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._cached[self._keys.pop(block)]
+            del self._cached[key := self._keys.pop(block)]
+            if self.on_evict:
+                self.on_evict(key, block)
         self.holders[block] = 1
         return block
 
@@ -51,11 +61,13 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
-    def publish(self, block: int, key: bytes) -> None:
+    def publish(self, block: int, key: bytes) -> bool:
         """Let others find a full block. Of two blocks with the same content, the first stays."""
-        if key not in self._cached:
-            self._cached[key] = block
-            self._keys[block] = key
+        if key in self._cached:
+            return False
+        self._cached[key] = block
+        self._keys[block] = key
+        return True
 
     def forget_prefixes(self) -> None:
         self._blank.extend(self._evictable)

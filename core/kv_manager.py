@@ -1,6 +1,7 @@
 """Each running request's block tables, and the prefix cache that lets requests share blocks."""
 
 import math
+from collections.abc import Callable
 from hashlib import sha256
 
 from hotloop.core.block_pool import BlockPool
@@ -23,6 +24,14 @@ class KVManager:
         drafter = config.model.drafter
         self.overhang = int(drafter is not None and drafter.caches_next_token)
         """Tokens after a block that its content depends on."""
+        self.on_publish: Callable[[bytes, int], None] | None = None
+        """Told of the key and the block of each prefix that a step adds to the cache."""
+        self.on_new_weights: Callable[[], None] = lambda: None
+
+    def change_weights(self, version: int) -> None:
+        """The cache must have been reset. A restored version may repeat an earlier number."""
+        self.weights_version = version
+        self.on_new_weights()
 
     def find_prefix(self, request: Request) -> Prefix:
         """The longest cached prefix that `request` may use."""
@@ -38,11 +47,27 @@ class KVManager:
             length = len(blocks) * size // self.stride * self.stride
         return [row[: length // size] for row, size in zip(prefix, self.block_sizes, strict=True)]
 
+    def beyond(self, request: Request, prefix: Prefix) -> dict[bytes, tuple[int, int]]:
+        """By key, the group and index of each block that could extend `prefix`, earliest first."""
+        start = len(prefix[0]) * self.block_sizes[0]
+        end = request.reusable_tokens // self.stride * self.stride
+        places = sorted(
+            (index * size, group, index)
+            for group, size in enumerate(self.block_sizes)
+            for index in range(start // size, end // size)
+        )
+        return {self.key_at(request, group, index): (group, index) for _, group, index in places}
+
+    def key_at(self, request: Request, group: int, index: int) -> bytes:
+        return self._keys(request, group, index + 1)[index]
+
+    def blocks_for(self, request: Request) -> int:
+        return sum(math.ceil(len(request.tokens) / size) for size in self.block_sizes)
+
     def fits(self, request: Request, prefix: Prefix, spare: int) -> bool:
         """Whether all of the request's known tokens fit and leave `spare` blocks free."""
-        total = sum(math.ceil(len(request.tokens) / size) for size in self.block_sizes)
         in_use = sum(self.pool.holders[block] > 0 for blocks in prefix for block in blocks)
-        return total - in_use + spare <= self.pool.num_free
+        return self.blocks_for(request) - in_use + spare <= self.pool.num_free
 
     def attach(self, run: Run, prefix: Prefix, writes: list[BlockWrite]) -> None:
         """Start a run's block tables from a cached prefix."""
@@ -80,7 +105,9 @@ class KVManager:
         for group, size in enumerate(self.block_sizes if self.caching else ()):
             keys = self._keys(run.request, group, length // size)
             for index in range(run.published // size, length // size):
-                self.pool.publish(run.blocks[group][index], keys[index])
+                block = run.blocks[group][index]
+                if self.pool.publish(block, keys[index]) and self.on_publish:
+                    self.on_publish(keys[index], block)
         run.published = length
 
     def release(self, run: Run) -> None:

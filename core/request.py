@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from hotloop.protocol.messages import NewRequest, TokenLogprobs
 
 if TYPE_CHECKING:
+    from hotloop.core.connectors.base import Connector
     from hotloop.core.drafting import Outlook
     from hotloop.core.grammar.constraint import Constraint
 
@@ -57,6 +58,10 @@ class Request:
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
         self.num_cached_tokens = 0
+        self.num_loaded_tokens = 0
+        """Those of the cached tokens that came from a connector."""
+        self.tried: dict[Connector, int] = {}
+        """The connectors that it has asked since it last ran, and the tokens that each added."""
         self.run: Run | None = None
 
     @property

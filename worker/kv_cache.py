@@ -22,6 +22,9 @@ class KVCache:
         (page,) = {2 * heads.kv_heads * heads.block_size * heads.size for heads in layouts}
         plane = torch.empty(num_blocks, page, dtype=layouts[0].cache_dtype, device="meta")
         pool = arenas.carve([plane] * planes, "the KV cache", "kv_cache")
+        gap = pool[1].storage_offset() - pool[0].storage_offset() if planes > 1 else page
+        self.blocks = pool[0].as_strided((num_blocks, planes, page), (page, gap, 1))
+        """[blocks, planes, page]: the whole pool, so that one copy can move many blocks."""
         self.block_bytes = planes * page * plane.element_size()
         self.max_blocks = (2**31 - 1) // (page // min(heads.size for heads in layouts))
         """Offsets are 64-bit, but slots and TMA's row numbers count vectors in 32."""

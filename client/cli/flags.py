@@ -23,7 +23,11 @@ _SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "stop": {"action": "append", "help": "End at this text. May be given several times."},
     "ignore_eos": {"action": "store_true", "help": "Go on past an end-of-sequence token."},
 }
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+}
 _SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 _MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hotloop.protocol import experts, extend, live, lora
+from hotloop.protocol import experts, extend, live, lora, transfer
 from hotloop.protocol.errors import CheckpointError, ErrorInfo
 from hotloop.protocol.messages import CallResult, StartProfile, StopProfile, WorkerOperation
 from hotloop.protocol.ranks import Done
@@ -44,6 +44,8 @@ class Merger:
             live.ListWeights: lambda results: live.Targets(_union(r.names for r in results)),
             live.OpenSource: _stamp,
             lora.CollectReads: self._collect_reads,
+            transfer.HashWeights: transfer.merge,
+            transfer.Transfer: transfer.merge,
         }
         """By the type of the operation. Without a rule, the result is the first rank's."""
 
