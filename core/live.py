@@ -232,6 +232,8 @@ class Live:
                 f"world_size={join.world_size} has no room for {replicas} replicas"
                 f"{f' of {ranks} ranks' if ranks > 1 else ''} from rank_offset={join.rank_offset}"
             )
+        if join.backend == "nccl" and config.device.kind == "cuda" and config.device.sharers > 1:
+            raise ConfigError("backend='nccl' needs a GPU for each rank, but these share one")
         first = join.rank_offset + self._replica * ranks
         return self._executor.call(replace(join, rank_offset=first))
 

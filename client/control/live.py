@@ -125,13 +125,15 @@ class LiveCalls:
         """Join a trainer's `WeightSender`. Each worker takes a rank, from `rank_offset` up."""
         if world_size is None and isinstance(rank_offset, int):
             world_size = rank_offset + self.config.data_parallel_size * self.config.parallel.size
+        device = self.config.device
         yield _checked(
             live.JoinGroup,
             address=master_address,
             port=master_port,
             rank_offset=rank_offset,
             world_size=world_size,
-            backend=backend or ("nccl" if self.config.device.kind == "cuda" else "gloo"),
+            backend=backend
+            or ("nccl" if device.kind == "cuda" and device.sharers == 1 else "gloo"),
             timeout=timeout,
         )
 

@@ -95,7 +95,8 @@ def test_fp8_equals_its_dequantized_weights_and_survives_a_save(tile, tmp_path):
         llm.save_sharded_state(tmp_path / "saved")
     expected = logits_of(saved.reference, PROMPT[:23]).log_softmax(1)[range(23), PROMPT[1:24]]
     errors = (ours - expected).abs()
-    assert errors[:4].max() < 1e-3 and errors.max() < 0.15  # later, a value may round otherwise
+    # A value near a rounding boundary may fall on either side, and then moves later positions.
+    assert (errors < 1e-4).sum() >= 3 and errors.max() < 0.15
     with split(tmp_path / "saved") as llm:
         assert logprobs(llm).equal(ours)
 

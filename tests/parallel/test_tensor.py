@@ -1,6 +1,7 @@
 """A model whose products are split among ranks gives what transformers gives."""
 
 import collections
+import random
 import threading
 from unittest import mock
 
@@ -12,7 +13,16 @@ from hotloop import CheckpointError, ConfigError
 from hotloop.core import startup
 from hotloop.worker import checkpoint, tensor_files
 from hotloop.worker.parallel.group import Group
-from tests.engine.support import assert_greedy, generate, load_reference, random_ids, start
+from hotloop.worker.processors import LogitsProcessor
+from tests.engine.support import (
+    assert_greedy,
+    assert_logprobs,
+    generate,
+    load_reference,
+    logits_of,
+    random_ids,
+    start,
+)
 from tests.engine.test_speculation import assert_same, run
 from tests.parallel.support import split
 from tests.support.checkpoints import save_tiny, tiny_config
@@ -51,6 +61,21 @@ def test_every_rank_draws_the_same_under_every_sampling_option(tmp_path):
     with thread_ranks():
         results = run(model, tensor_parallel_size=2, pipeline_parallel_size=2)[0]
     assert_same(results, run(model)[0])
+
+
+class Whimsical(LogitsProcessor):
+    arguments = ("whim",)
+
+    def apply(self, logits, draws):
+        logits[:, random.randrange(logits.shape[1])] += 100
+
+
+def test_ranks_agree_even_if_a_logits_processor_does_not(tiny_llama):
+    with split(tiny_llama, 2, 1, logits_processors=[Whimsical]) as llm:
+        (output,) = generate(llm, [PROMPT], 6, logprobs=0, extra_args={"whim": True})
+    tokens = output.outputs[0].token_ids
+    expected = logits_of(load_reference(tiny_llama), PROMPT + tokens[:-1])[-6:].log_softmax(1)
+    assert_logprobs(output.outputs[0].logprobs, tokens, expected, 0)
 
 
 @pytest.mark.parametrize("family", ["llama-biased", "gpt2"])

@@ -20,6 +20,7 @@ _KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)\."
     r"(?:lora_(?P<linear>[AB])\.weight|lora_embedding_(?P<table>[AB])|(?:base_layer\.)?weight)"
 )
+_EXPERTS = re.compile(r"\.(experts|router|gate|(in|out)put_linear)\.")
 _SKETCH_ROWS, _SKETCH_TOLERANCE = 4096, 0.02
 
 
@@ -51,6 +52,9 @@ def read_adapter(path: str, slots: Slots, prefix: str, max_rank: int) -> Adapter
     for key, tensor in _tensors(folder).items():
         found = _KEY.fullmatch(key)
         target = slots.targets.get(found["module"].removeprefix(prefix)) if found else None
+        if not target and _EXPERTS.search(key):
+            problem = "adapts an expert or a router, which is not supported"
+            raise CheckpointError(f"the tensor {key} {problem}; target the attention's matrices")
         if not found or not target:
             raise CheckpointError(f"the tensor {key} matches nothing in this model")
         module, is_table = found["module"], target.is_table

@@ -9,6 +9,7 @@ from hotloop.worker import weights
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import CausalLM, Shape
 from hotloop.worker.models.layers import Linear, Loadable
+from hotloop.worker.models.moe import Experts
 from hotloop.worker.models.slots import Slot
 from hotloop.worker.tensor_files import Stored
 
@@ -17,7 +18,9 @@ Tensors = dict[str, Stored]
 
 def product_bytes(*parts: nn.Module) -> int:
     """The weights that one token's pass through these reads. Embeddings are only looked up."""
-    return sum(m.weight.nbytes for part in parts for m in part.modules() if isinstance(m, Linear))
+    modules = [module for part in parts for module in part.modules()]
+    experts = sum(module.token_bytes for module in modules if isinstance(module, Experts))
+    return experts + sum(module.weight.nbytes for module in modules if isinstance(module, Linear))
 
 
 class Source(NamedTuple):
