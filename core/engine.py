@@ -8,6 +8,8 @@ from hotloop.core import startup
 from hotloop.core.adapters import Adapters
 from hotloop.core.balancing import Balancing
 from hotloop.core.batch import Batch
+from hotloop.core.connectors.prefill import Core
+from hotloop.core.connectors.setup import connect
 from hotloop.core.executor.base import Executor, Owner, Report, StepFuture
 from hotloop.core.grammar.grammars import Grammars
 from hotloop.core.live import Live
@@ -27,12 +29,15 @@ class EngineCore:
         self, args: EngineArgs, report: Report, executor: Executor | None = None, replica: int = 0
     ) -> None:
         self.executor = executor or startup.make_executor(args, Owner(report, replica))
+        self._deltas: Outbox = defaultdict(list)
         try:
             self.config = startup.start(args, self.executor, report)
+            access = Core(self._submit, self._drop, self._deltas, lambda: self.live.holds)
+            self.transfers = connect(self.config, self.executor, report, access, replica)
         except BaseException:
             self.executor.shutdown()
             raise
-        self.scheduler = Scheduler(self.config)
+        self.scheduler = self.transfers or Scheduler(self.config)
         self.grammars = Grammars(args, self.scheduler)
         self.adapters = Adapters(self.scheduler, self.executor, self.grammars.queue)
         self.live = Live(
@@ -48,7 +53,6 @@ class EngineCore:
         self._has_tokenizer = not args.skip_tokenizer_init
         self.depth = self.config.parallel.pipeline + self.config.async_scheduling
         self.in_flight: deque[tuple[Batch, StepFuture]] = deque()
-        self._deltas: Outbox = defaultdict(list)
         self._replies: list[tuple[bytes, messages.CoreMessage]] = []
         interval = self.config.log_interval
         self._log = StatsLog(self.stats, interval, report) if interval else None
@@ -56,10 +60,14 @@ class EngineCore:
     @property
     def has_work(self) -> bool:
         can_run = self.scheduler.requests and not self.live.holds
-        return bool(can_run or self.in_flight or self.adapters.pending)
+        if can_run or self.in_flight or self.adapters.pending:
+            return True
+        return self.transfers is not None and self.transfers.pending
 
     def step(self) -> None:
         """Launch the next batch before reading the last one's tokens."""
+        if self.transfers:
+            self.transfers.advance(bool(self.in_flight), self.live.holds)
         if self.adapters.pending:
             self._collect(self.adapters)
         if self.grammars.compiling:
@@ -126,6 +134,8 @@ class EngineCore:
     def shutdown(self) -> None:
         self.in_flight.clear()
         self.grammars.shutdown()
+        if self.transfers:
+            self.transfers.close()
         self.executor.shutdown()
 
     def _next_batch(self) -> Batch | None:
@@ -200,9 +210,11 @@ class EngineCore:
             case messages.GetMetrics():
                 caching = self.config.enable_prefix_caching
                 reply(self.scheduler.metrics.read(self.stats(), caching))
-            case messages.ResetPrefixCache(reset_running_requests):
-                # With no KV connector, this cache is all that reset_connector could reach.
-                reply(self.scheduler.reset_prefix_cache(reset_running_requests))
+            case messages.ResetPrefixCache(reset_running_requests, reset_connector):
+                is_reset = self.scheduler.reset_prefix_cache(reset_running_requests)
+                if is_reset and reset_connector and self.transfers:
+                    self.transfers.forget(new_weights=False)
+                reply(is_reset)
             case _ if isinstance(operation, lora.Operation):
                 self.adapters.call(operation, reply)
             case _ if isinstance(operation, live.Operation):

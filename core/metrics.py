@@ -44,7 +44,7 @@ class Metrics:
         }
         self._histograms = {name: Distribution(each) for name, each in bounds.items()}
         self._finished: dict[str, int] = dict.fromkeys(get_args(FinishReason), 0)
-        self._prompt_tokens = self._cached_tokens = 0
+        self._prompt_tokens = self._cached_tokens = self._loaded_tokens = 0
         self._family, self._origin = Family(), (b"", 0.0)
         self.sources: list[Callable[[Measures], None]] = []
         """Each adds a feature's own figures to what `read` returns."""
@@ -64,6 +64,7 @@ class Metrics:
         request.first_token_at = now
         self._prompt_tokens += request.prompt_len
         self._cached_tokens += request.num_cached_tokens
+        self._loaded_tokens += request.num_loaded_tokens
         self._observe("time_to_first_token_seconds", _since_arrival(request))
 
     def next_tokens(self, previous: list[float], now: float) -> None:
@@ -112,7 +113,7 @@ class Metrics:
             "prompt_tokens_cached": self._cached_tokens,
             "generation_tokens": stats.generated_tokens,
             "prefix_cache_queries": self._prompt_tokens if caches_prefixes else 0,
-            "prefix_cache_hits": self._cached_tokens,
+            "prefix_cache_hits": self._cached_tokens - self._loaded_tokens,
             "num_preemptions": stats.preemptions,
         }
         histograms = {

@@ -1,5 +1,6 @@
 """Fills in every default, from the arguments, the checkpoint and the device."""
 
+from hotloop.core.connectors.settings import resolve_connectors
 from hotloop.core.executor.base import Report
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import (
@@ -58,6 +59,7 @@ def resolve_config(
         )
     block_size = args.block_size or (64 if gpu else 16)
     vocab = model.vocab_size
+    kv_transfer, offloading_bytes = resolve_connectors(args)
     return EngineConfig(
         model=model,
         device=device,
@@ -80,8 +82,8 @@ def resolve_config(
         lora=_lora(args),
         speculation=args.speculative_config,
         parallel=_parallel(args, model),
-        kv_transfer=args.kv_transfer_config,
-        kv_offloading_bytes=int((args.kv_offloading_size or 0) * 2**30),
+        kv_transfer=kv_transfer,
+        kv_offloading_bytes=offloading_bytes,
         enable_sleep_mode=args.enable_sleep_mode,
         worker_extension_cls=args.worker_extension_cls,
         logits_processors=tuple(args.logits_processors or ()),

@@ -108,17 +108,20 @@ class Scheduler:
         while batch.budget and (request := self.waiting.first()):
             if (prefix := self._room_for(request)) is None:
                 return
-            self.waiting.remove(request)
-            run = request.run = Run(request, self.free_rows.pop(), len(request.tokens))
-            run.scored = len(request.prompt_logprobs)
-            bisect.insort(self.running, run, key=lambda other: other.request.rank)
-            self.kv.attach(run, prefix, batch.plan.block_writes)
-            if request.admitted_at is None:
-                request.admitted_at = time.monotonic()
-                request.num_cached_tokens = run.computed
-                self.totals.cached_tokens += run.computed
-            batch.join(run)
-            self._schedule(run, batch)
+            self._admit(request, prefix, batch)
+
+    def _admit(self, request: Request, prefix: Prefix, batch: Batch) -> None:
+        self.waiting.remove(request)
+        run = request.run = Run(request, self.free_rows.pop(), len(request.tokens))
+        run.scored = len(request.prompt_logprobs)
+        bisect.insort(self.running, run, key=lambda other: other.request.rank)
+        self.kv.attach(run, prefix, batch.plan.block_writes)
+        if request.admitted_at is None:
+            request.admitted_at = time.monotonic()
+            request.num_cached_tokens = run.computed
+            self.totals.cached_tokens += run.computed
+        batch.join(run)
+        self._schedule(run, batch)
 
     def _room_for(self, request: Request) -> Prefix | None:
         """The cached prefix to start from, or None if a row or blocks are lacking."""

@@ -31,6 +31,7 @@ from hotloop.protocol.grammar import StructuredOutputsParams
 from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.messages import EngineStats
 from hotloop.protocol.params import RequestOutputKind, SamplingParams
+from hotloop.protocol.transfer import KVConnector, KVShard, KVTransferConfig
 
 __version__ = "0.1.0"
 
@@ -58,6 +59,9 @@ __all__ = [
     "IOProcessor",
     "InsufficientMemoryError",
     "InvalidRequestError",
+    "KVConnector",
+    "KVShard",
+    "KVTransferConfig",
     "LLMEngine",
     "LoRARequest",
     "Logprob",

@@ -153,6 +153,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def most_drafts(self) -> int:
         return self.speculation.num_speculative_tokens if self.speculation else 0
 
+    @property
+    def offload_slots(self) -> int:
+        """The blocks that fit in `kv_offloading_bytes`, which a replica's ranks share."""
+        assert self.memory
+        return self.kv_offloading_bytes // (self.memory.block * self.parallel.size)
+
     def layers_of(self, stage: int) -> range:
         counts = self.parallel.stages or (self.model.num_layers,)
         return range(sum(counts[:stage]), sum(counts[: stage + 1]))

@@ -6,6 +6,7 @@ import numpy as np
 from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.messages import TokenLogprobs
 from hotloop.protocol.params import TokenParams
+from hotloop.protocol.transfer import Transfer
 
 NO_TOKEN = -1
 """Sampled in place of a token when every logit is masked out or not a number."""
@@ -97,6 +98,7 @@ class StepPlan(msgspec.Struct):
     """No two of them cover the same cell."""
     prompt_scores: list[PromptScore] = []
     feeds: list[Feed] = []
+    transfer: Transfer | None = None
     pace: Pace | None = None
     """With it, the plan may have no entries: the step is then for the other replicas' sake."""
 

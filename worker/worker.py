@@ -7,13 +7,14 @@ import msgspec
 import torch
 
 from hotloop.kernels import runtime
-from hotloop.protocol import experts, extend, live, lora
+from hotloop.protocol import experts, extend, live, lora, transfer
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import DeviceInfo, EngineConfig, MemoryReport, ModelInfo
 from hotloop.protocol.messages import CallResult, StartProfile, StopProfile, WorkerOperation
 from hotloop.protocol.plan import Masks, StepPlan
 from hotloop.worker import checkpoint, device, memory, warmup
 from hotloop.worker.arena import Arenas
+from hotloop.worker.connectors.transfers import Transfers
 from hotloop.worker.experts.parallel import ExpertParallel
 from hotloop.worker.extension import Extension
 from hotloop.worker.live.calls import LiveCalls
@@ -35,6 +36,7 @@ class Worker:
     profiler: Profiler
     extension: Extension
     live: LiveCalls
+    transfers: Transfers
     experts: ExpertParallel | None = None
 
     def __init__(self, ranks: Ranks | None = None) -> None:
@@ -83,10 +85,14 @@ class Worker:
         if self.experts:
             self.experts.started()
         runner.arenas.prepare()
+        if config.kv_transfer or config.kv_offloading_bytes:
+            self.transfers = Transfers(config, runner)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
         self._plan = plan
+        if plan.transfer:
+            self.transfers.apply(plan.transfer)
         if self.experts:
             self.experts.before(plan, self.runner)
         with self.profiler.label("forward", plan):
@@ -113,10 +119,14 @@ class Worker:
                 return None if self.ranks.replica else self.extension.call(operation)
         if isinstance(operation, extend.Operation):
             return self.extension.call(operation)
+        if isinstance(operation, transfer.WorkerOperation):
+            return self.transfers.call(operation)
         assert isinstance(operation, live.WorkerOperation)
         return self.live.call(operation)
 
     def shutdown(self) -> None:
+        if "transfers" in vars(self):
+            vars(self).pop("transfers").close()
         if "runner" in vars(self):
             self.runner.arenas.close()
             self.live.leave_group()

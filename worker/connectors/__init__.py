@@ -1,0 +1,1 @@
+"""KV connectors, as a rank sees them: the copies in and out of its cache."""
