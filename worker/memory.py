@@ -57,7 +57,8 @@ def graph_bytes(runner: Runner) -> int:
 
 
 def _logit_bytes(runner: Runner) -> int:
-    return min(SLICE, runner.inputs.max_sampled) * runner.config.model.vocab_size * 4
+    copies = 1 if runner.ranks.tensor.size == 1 else 3  # a rank's own, gathered, and in order
+    return copies * min(SLICE, runner.inputs.max_sampled) * runner.config.model.vocab_size * 4
 
 
 def _activation_bytes(runner: Runner, tokens: int) -> int:

@@ -67,7 +67,7 @@ class Runner:
         self.arenas, self.ranks, self.device = arenas, ranks, arenas.device
         self._layouts = head_layouts(config, self.model.shape)
         self.inputs = Inputs(config, self._layouts, self.device)
-        self.sampler = Sampler(config, overlay, self.inputs)
+        self.sampler = Sampler(config, overlay, self.inputs, ranks)
         self.graphs = Graphs()
         self._groups = tuple(
             replace(group, layers=tuple(x for x in group.layers if x in self.model.stage))

@@ -15,6 +15,7 @@ from hotloop.worker.device import model_dtype
 from hotloop.worker.inputs import Inputs
 from hotloop.worker.logprobs import Scores, score, upload
 from hotloop.worker.overlay import Overlay
+from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.processors import Processors
 
 SLICE = 512
@@ -24,10 +25,12 @@ SCORED_SLICE = 128
 
 
 class Sampler:
-    def __init__(self, config: EngineConfig, overlay: Overlay, inputs: Inputs) -> None:
+    def __init__(
+        self, config: EngineConfig, overlay: Overlay, inputs: Inputs, ranks: Ranks
+    ) -> None:
         model, state, rows = overlay.model, inputs.rows.state, inputs.sampled_rows
         self._overlay, self._state, self._mode = overlay, state, config.logprobs_mode
-        self.processors = Processors(config, state)
+        self.processors, self._ranks = Processors(config, state), ranks
         self._rows, self._behind = rows, inputs.behind
         self.hidden = rows.new_zeros(len(rows), model.shape.hidden_size, dtype=model_dtype(config))
         """The input: one hidden state for each of `rows`."""
@@ -77,6 +80,7 @@ class Sampler:
         apply_penalties(logits, rows, state, self._tallies, behind)
         if edited:
             self.processors.apply(logits, part, state.positions(rows, behind))
+            self._ranks.tensor.broadcast(logits, 0)  # a caller's code may differ from rank to rank
         cutoffs = find_cutoffs(logits, rows, state)
         gumbel.sample(logits, cutoffs, rows, state, tokens, behind)
         if not tops:
