@@ -253,7 +253,7 @@ class Live:
     def _start_over(self) -> None:
         scheduler = self._scheduler
         scheduler.reset_prefix_cache(reset_running_requests=True)
-        scheduler.kv.weights_version = self.state.weights_version
+        scheduler.kv.change_weights(self.state.weights_version)
         for request in scheduler.requests.values():
             request.block_keys.clear()
             if len(request.tokens) == request.prompt_len:  # they have not been sent yet
