@@ -102,7 +102,7 @@ class MoeSweep:
         if height == _MATVEC:
             rows = 2 if gated else runtime.power_of_two(self.top_k)
             depths = [SCALE_BLOCK] if self.blocks else [256, 1024, 2048]
-            sizes = ((4096, 4), (8192, 4), (16384, 4), (16384, 8))
+            sizes = ((2048, 4), (4096, 4), (8192, 4), (16384, 4), (16384, 8))
             return [
                 MatvecTiles(weights // rows // depth, depth, warps)
                 for depth, (weights, warps) in itertools.product(depths, sizes)

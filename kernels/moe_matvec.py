@@ -64,10 +64,11 @@ def _sums(
     ROWS: tl.constexpr, K: tl.constexpr, BLOCKS: tl.constexpr, TILE_K: tl.constexpr,
     WAIT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """x, slot and row broadcast to [a, b, 1]. Returns [a, b], with zeros for absent slots."""
-    present, k = slot >= 0, tl.arange(0, TILE_K)[None, None, :]
-    rows = weight + (slot.to(tl.int64) * ROWS + row) * K
-    if scales is not None:
+    """x, slot and row broadcast to [a, b], the result's shape. It is zero for absent slots."""
+    present, k = (slot >= 0)[:, :, None], tl.arange(0, TILE_K)[None, None, :]
+    rows = (weight + (slot.to(tl.int64) * ROWS + row) * K)[:, :, None]
+    x = x[:, :, None]
+    if scales is not None or x.shape[1] > 1:
         x = x.broadcast_to(rows.shape)  # or tiles would change layout through shared memory
     first = _load(rows, present, k, K, "evict_first")
     await_previous(WAIT)
@@ -75,18 +76,21 @@ def _sums(
     total = first.to(tl.float32) * _load(x, present, k, K, "").to(tl.float32)
     if scales is not None:
         factors = scales + slot.to(tl.int64) * (BLOCKS * ROWS) + row
-        if BLOCKS > 1:
-            total *= tl.load(factors, present, 0.0)
+    if BLOCKS > 1:
+        y = tl.sum(total, 2) * tl.load(factors, slot >= 0, 0.0)
     # Block scales make the steps short, so several must be on their way at once.
     for start in tl.range(TILE_K, K, TILE_K, loop_unroll_factor=4 if BLOCKS > 1 else 1):
         part = _load(rows, present, start + k, K, "evict_first").to(tl.float32)
+        part *= _load(x, present, start + k, K, "").to(tl.float32)
         if BLOCKS > 1:
-            part *= tl.load(factors + start // TILE_K * ROWS, present, 0.0)
-        total += part * _load(x, present, start + k, K, "").to(tl.float32)
-    y = tl.sum(total, 2, keep_dims=True)
-    if scales is not None and BLOCKS == 1:
-        y *= tl.load(factors, present, 0.0)
-    return y.reshape(y.shape[0], y.shape[1])
+            y += tl.sum(part, 2) * tl.load(factors + start // TILE_K * ROWS, slot >= 0, 0.0)
+        else:
+            total += part
+    if BLOCKS == 1:
+        y = tl.sum(total, 2)
+        if scales is not None:
+            y *= tl.load(factors, slot >= 0, 0.0)
+    return y
 
 
 @triton.jit
@@ -97,11 +101,12 @@ def _gate_up_matvec(
 ) -> None:  # fmt: skip
     pair = tl.program_id(0)
     channel = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
-    row = tl.minimum(channel, N - 1)[:, None, None] + tl.arange(0, 2)[None, :, None] * N
+    row = tl.minimum(channel, N - 1)[:, None] + tl.arange(0, 2)[None, :] * N
     await_previous(PDL)
     slot = tl.load(ids + pair)
     if slot >= 0:
-        inputs, slots = x + pair // TOP_K * K, slot + tl.zeros((1, 1, 1), tl.int32)
+        one = tl.zeros((1, 1), tl.int32)
+        inputs, slots = x + pair // TOP_K * K + one, slot + one
         both = _sums(inputs, weight, scales, slots, row, 2 * N, K, BLOCKS, TILE_K, False)
         gate, up = both.split()
         tl.store(out + pair * N + channel, gated(gate, up).to(out.dtype.element_ty), channel < N)
@@ -121,8 +126,8 @@ def _down_matvec(
     # The routes are older than the kernel before this one, so weights are on their way as it ends.
     slot = tl.load(ids + pair, choice < TOP_K, -1)
     share = tl.load(shares + pair, slot >= 0, 0.0)
-    inputs, slots = x + pair[None, :, None] * K, slot[None, :, None]
-    y = _sums(inputs, weight, scales, slots, n[:, None, None], N, K, BLOCKS, TILE_K, PDL)
+    inputs = x + pair[None, :] * K
+    y = _sums(inputs, weight, scales, slot[None, :], n[:, None], N, K, BLOCKS, TILE_K, PDL)
     at = out + token * N + channel
     total = tl.sum(y * share[None, :], 1) + tl.load(at, channel < N).to(tl.float32)
     tl.store(at, total.to(out.dtype.element_ty), channel < N)

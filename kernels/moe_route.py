@@ -66,7 +66,7 @@ def route_triton(logits: Tensor, top_k: int, renormalize: bool, marks: Tensor | 
     return Routes(weights, ids)
 
 
-@triton.jit(do_not_specialize=["marked"])
+@triton.jit(do_not_specialize=["marked"], do_not_specialize_on_alignment=["marks"])
 def _route(
     logits: tl.tensor, marks: tl.tensor, weights: tl.tensor, ids: tl.tensor, marked: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, LOWEST: tl.constexpr,

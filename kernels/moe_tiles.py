@@ -45,9 +45,9 @@ def choose(
 
 
 def _matvec(product: Product, rows: int) -> MatvecTiles:
-    """rows: those that one output needs. A thread has 64 weights, or half that in short steps."""
+    """rows: those that one output needs. A thread has 64 weights, or 16 in a short step."""
     if product.block_scaled:
-        return MatvecTiles(max(4096 // SCALE_BLOCK // rows, 1), SCALE_BLOCK, 4)
+        return MatvecTiles(max(2048 // SCALE_BLOCK // rows, 1), SCALE_BLOCK, 4)
     weights = 8192 if product.gated else 16384
     inputs = max(min(power_of_two(product.inputs), 2048, weights // rows), 128)
     return MatvecTiles(max(weights // rows // inputs, 1), inputs, weights // 2048)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from bench import checkpoint, routing
+from bench import checkpoint, routing, sweep_moe
 from bench.engines import ENGINES, Batch, Engine
 from bench.hardware import H100
 from bench.limits import Limits
@@ -16,8 +16,10 @@ from bench.plan import plan_starts
 from bench.report import markdown
 from bench.results import EXPERTS
 from bench.shape import Shape
+from bench.sweep_moe import MoeSweep
 from bench.trial import Trial
 from bench.workloads import WORKLOADS, throughput_lengths
+from hotloop.kernels import runtime
 from tests.bench.test_report import record
 from tests.support.checkpoints import tiny_config
 
@@ -100,3 +102,21 @@ def test_the_report_says_when_routing_differs_and_that_the_peer_is_untuned():
     )
     assert "vLLM is untuned for this shape" in alike and "route differently" not in alike
     assert "route differently" in collapsed
+
+
+@pytest.mark.parametrize("options", [[], ["blocks"]])
+def test_the_sweep_compiles_ahead_every_variant_that_it_times(
+    options, tmp_path, monkeypatch, capsys
+):
+    tiny_config("qwen3-moe", hidden_size=256, moe_intermediate_size=256).save_pretrained(tmp_path)
+    seen = set()
+    monkeypatch.setattr(runtime, "target_of", lambda _: runtime.Target(90, 132, 227 * 1024))
+    monkeypatch.setattr(runtime, "launch", lambda k, *_, **fixed: seen.add((k, *fixed.items())))
+    monkeypatch.setattr(sweep_moe, "microseconds", lambda function: function() or 1.0)
+    options = [*options, "1,64"]
+    for launch in MoeSweep(str(tmp_path), options, compiling=True, device="cpu").launches():
+        launch()
+    compiled = set(seen)
+    MoeSweep(str(tmp_path), options, compiling=False, device="cpu").run()
+    assert seen == compiled
+    assert "down: grouped(64," in capsys.readouterr().out
