@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from hotloop import CheckpointError, ConfigError, EngineArgs
 from hotloop.worker import checkpoint, models
 from tests.engine.support import assert_runs_like, generate, load_reference, start
-from tests.support.checkpoints import FAMILIES, GPT2, save_tiny, tiny_model
+from tests.support.checkpoints import FAMILIES, GPT2, MOE_FAMILIES, save_tiny, tiny_model
 from tests.worker.support import Checkpoint
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -190,7 +190,8 @@ def test_omitted_settings_take_the_defaults_of_transformers(model_type, tmp_path
     assert family.describe(bare) == family.describe(full.to_dict())
 
     settings = {k: v for k, v in full.to_dict().items() if k in family.config_keys}
-    tiny = next(name for name, (kind, _) in FAMILIES.items() if kind == model_type)
+    known = (FAMILIES | MOE_FAMILIES).items()
+    tiny = next(name for name, (kind, _) in known if kind == model_type)
     saved = Checkpoint(tmp_path, tiny, **settings)
     saved.config = bare
     assert_runs_like(saved.reference, saved.save(), max_model_len=128)
