@@ -16,22 +16,16 @@ from hotloop.protocol.errors import ConfigError
 
 def make_executor(args: EngineArgs, owner: Owner) -> Executor:
     """It starts nothing before `inspect`."""
-    if args.backend == "uni":
-        return local_executor(owner.report, owner.replica)
-    if args.backend == "external_launcher":  # with several ranks, external.py makes its own
-        from hotloop.core.executor.local import LocalExecutor
-        from hotloop.core.executor.seat import Seat
-
-        return LocalExecutor(device=Seat.find(args).device)
-    launcher = RayLauncher(args, owner) if args.backend == "ray" else ProcessLauncher(args)
-    return DistributedExecutor(args, launcher, owner)
-
-
-def local_executor(report: Report, replica: int = 0) -> Executor:
-    report("Loading PyTorch")
+    if args.backend in ("mp", "ray"):
+        launcher = RayLauncher(args, owner) if args.backend == "ray" else ProcessLauncher(args)
+        return DistributedExecutor(args, launcher, owner)
+    owner.report("Loading PyTorch")
     from hotloop.core.executor.local import LocalExecutor  # the first import of torch
+    from hotloop.core.executor.seat import Seat
 
-    return LocalExecutor(replica)
+    # Several ranks under an external launcher do not come here: see executor/external.py.
+    is_launched = args.backend == "external_launcher"
+    return LocalExecutor(owner.replica, Seat.find(args).device if is_launched else "")
 
 
 def start(args: EngineArgs, executor: Executor, report: Report) -> EngineConfig:

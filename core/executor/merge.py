@@ -41,7 +41,6 @@ class Merger:
             extend.CallWorkers: _returned,
             live.CheckWeights: _targets,
             live.EndUpdate: _outcome,
-            live.ListWeights: lambda results: live.Targets(_union(r.names for r in results)),
             live.OpenSource: _stamp,
             lora.CollectReads: self._collect_reads,
             transfer.HashWeights: transfer.merge,
@@ -107,11 +106,9 @@ def _returned(results: list[extend.Returned]) -> extend.Returned:
 
 
 def _targets(results: list[live.Targets]) -> live.Targets:
-    """A stage has no use for the others' tensors. A handle must open on every rank's GPU."""
-    columns = zip(*(each.names for each in results), strict=True)
+    """A handle is of use only if it opens on every rank's GPU."""
     gpus = {each.gpu for each in results}
-    names = [next(filter(None, column), "") for column in columns]
-    return live.Targets(names, gpus.pop() if len(gpus) == 1 else None)
+    return live.Targets(results[0].names, gpus.pop() if len(gpus) == 1 else None)
 
 
 def _outcome(results: list[live.Outcome]) -> live.Outcome:

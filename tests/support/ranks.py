@@ -67,8 +67,5 @@ def thread_ranks():
         executor.owner = owner
         return executor
 
-    with (
-        mock.patch.object(startup, "make_executor", make),
-        mock.patch.object(startup, "local_executor", lambda *_: executor),
-    ):
+    with mock.patch.object(startup, "make_executor", make):
         yield executor
