@@ -14,6 +14,7 @@ from hotloop.client import io_processors
 from hotloop.client.builder import RequestBuilder
 from hotloop.client.control.adapters import AdapterCalls
 from hotloop.client.control.base import Blocking
+from hotloop.client.control.experts import ExpertCalls
 from hotloop.client.control.extend import ExtendCalls
 from hotloop.client.control.live import LiveCalls
 from hotloop.client.fleet import calls
@@ -59,7 +60,7 @@ class Attachment:
     trust_remote_code: bool
 
 
-class Frontend(AdapterCalls, LiveCalls, ExtendCalls):
+class Frontend(AdapterCalls, LiveCalls, ExtendCalls, ExpertCalls):
     engine_args: EngineArgs
     """The arguments that the engine was started with."""
 

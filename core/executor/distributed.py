@@ -140,9 +140,8 @@ class DistributedExecutor(Executor):
             if isinstance(later, ranks.Failed) and later.error.kind != "GroupError":
                 failed = later
         if not self._crew.has_started:
-            error = failed.error.to_exception()
-            error.add_note(f"This happened on rank {failed.rank}.")
-            raise error
+            where = f" (on rank {failed.rank})" if self._size > 1 else ""
+            raise replace(failed.error, message=failed.error.message + where).to_exception()
         self._crew.fail(f"rank {failed.rank} failed: {failed.error.kind}: {failed.error.message}")
 
 

@@ -134,6 +134,5 @@ def test_one_ranks_failure_to_load_is_raised_while_the_others_wait_for_it(tiny_l
         return load(worker, config, report)
 
     monkeypatch.setattr(Worker, "load", load)
-    with thread_ranks(), pytest.raises(InsufficientMemoryError, match="1 GiB is missing") as caught:
+    with thread_ranks(), pytest.raises(InsufficientMemoryError, match=r"missing \(on rank 1\)"):
         start(tiny_llama, pipeline_parallel_size=2)
-    assert "rank 1" in "".join(caught.value.__notes__)

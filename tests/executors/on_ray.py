@@ -1,0 +1,108 @@
+"""Runs engines on a Ray cluster of its own: SCENE MODEL. Its last line is what it saw, as JSON.
+
+Ray asks cloud metadata addresses where it runs, even with usage statistics and the dashboard off.
+So this script leaves out the server that asks, and runs only where loopback is the whole network.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+
+if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    raise SystemExit("run this in a network namespace that has only loopback")
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+os.environ.pop("RAY_ADDRESS", None)
+
+import ray
+from ray._private.node import Node
+from ray.cluster_utils import Cluster
+
+from hotloop import LLM, ConfigError, EngineArgs, initialize_ray_cluster
+from tests.client.support import core_of, has_exited, wait_until
+from tests.executors.support import ranks_under, tokens_of
+
+Node.start_api_server = lambda *args, **kwargs: None
+scene, model = sys.argv[1:]
+COMMON = {"device": "cpu", "skip_tokenizer_init": True}
+SPLIT = COMMON | {"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
+
+
+def two_nodes():
+    cluster = Cluster()
+    for _ in range(2):
+        cluster.add_node(num_cpus=1, object_store_memory=80 * 2**20, include_dashboard=False)
+    ray.init(cluster.address)
+
+
+def groups():
+    return [
+        each for each in ray.util.placement_group_table().values() if each["state"] != "REMOVED"
+    ]
+
+
+def is_clear(ranks):
+    """Whether the processes have gone, and Ray has all of its room back."""
+    wait_until(lambda: all(map(has_exited, ranks)) and not groups(), 30)
+    return wait_until(lambda: ray.available_resources().get("CPU") == 2, 30)
+
+
+def across_nodes():
+    two_nodes()
+    os.environ["NCCL_A_SETTING"] = "passed on"
+    with LLM(model, **SPLIT) as llm:
+        (group,), ranks = groups(), ranks_under()
+        seen = {"tokens": tokens_of(llm), "strategy": group["strategy"]}
+        own = ray.get_runtime_context().get_node_id()
+        seen["on our node"] = [node == own for node in group["bundles_to_node_id"].values()]
+        seen["settings"] = llm.collective_rpc(lambda worker: os.environ["NCCL_A_SETTING"])
+    seen["cleared"] = is_clear(ranks)
+    return seen
+
+
+def too_small():
+    two_nodes()
+    try:
+        initialize_ray_cluster(EngineArgs(model, pipeline_parallel_size=3, hang_timeout=1))
+    except ConfigError as error:
+        return {"error": str(error), "cleared": is_clear([])}
+
+
+def replicas_and_crashes():
+    two_nodes()
+    with LLM(model, data_parallel_size=2, data_parallel_backend="ray", **COMMON) as llm:
+        ranks, seen = ranks_under(), {"tokens": tokens_of(llm)}
+        seen["nodes"] = len({group["bundles_to_node_id"][0] for group in groups()})
+        ranks[0].suspend()
+        for replica in (0, 1):
+            core_of(llm, replica).kill()
+        seen["afterwards"] = tokens_of(llm)
+        wait_until(lambda: all(map(has_exited, ranks)) and len(ranks_under()) == 2, 60)
+        seen["groups"], ranks = len(groups()), ranks_under()
+    return seen | {"cleared": is_clear(ranks)}
+
+
+def in_the_current_group():
+    two_nodes()
+    group = ray.util.placement_group([{"CPU": 1}] * 2)
+
+    @ray.remote(num_cpus=0)
+    def task():
+        with LLM(model, multiprocess=False, **SPLIT) as llm:
+            return {"tokens": tokens_of(llm), "groups": len(groups())}
+
+    where = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
+    return ray.get(task.options(scheduling_strategy=where).remote()) | {"left": len(groups())}
+
+
+def with_no_cluster():
+    args, handler = EngineArgs(model, **COMMON), signal.getsignal(signal.SIGTERM)
+    group = initialize_ray_cluster(args, "local")
+    with LLM.from_engine_args(args) as llm:
+        seen = {"tokens": tokens_of(llm), "groups": len(groups()), "ranks": len(ranks_under())}
+    seen["same handler"] = signal.getsignal(signal.SIGTERM) == handler
+    return seen | {"left": [each["placement_group_id"] for each in groups()] == [group.id.hex()]}
+
+
+print(json.dumps(globals()[scene]()), flush=True)

@@ -1,0 +1,77 @@
+"""Engines inside a trainer's processes under torchrun, which runs colocated.py."""
+
+import json
+import os
+import re
+import socket
+
+import pytest
+
+from hotloop import ConfigError
+from tests.client.support import ROOT, python
+from tests.engine.support import start
+from tests.executors.support import tokens_of
+from tests.support.checkpoints import save_tiny
+from tests.support.structured import save_tokenizer
+
+
+def torchrun(processes, model, folder, device="cpu"):
+    """What each rank saw."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    command = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *meeting]
+    script = ["-m", "tests.executors.colocated", model, folder, device]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+    done = python(*command, *script, env=variables, timeout=280)
+    assert done.returncode == 0, done.stderr[-5000:]
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(processes)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tokenizer(save_tiny(tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="module")
+def seen(model, tmp_path_factory):
+    """Two engines of two ranks."""
+    return torchrun(4, model, tmp_path_factory.mktemp("seen"))
+
+
+@pytest.mark.parametrize("engine", ["tensor", "pipeline", "alone", "updated"])
+def test_every_rank_gets_the_tokens_of_one_rank(seen, model, engine):
+    with start(model) as llm:
+        assert [each[engine] for each in seen] == [tokens_of(llm)] * 4
+
+
+@pytest.mark.parametrize("what", ["unseeded", "grammar", "steps"])
+def test_an_engines_ranks_agree_whatever_their_timing_and_engines_are_independent(seen, what):
+    assert seen[0][what] == seen[1][what] != seen[2][what] == seen[3][what]
+
+
+def test_the_trainers_group_works_during_and_after_the_engines(seen):
+    assert all(each["group works"] for each in seen)
+
+
+def test_each_rank_runs_its_own_callable_within_its_timeout(seen):
+    assert [each["own code"] for each in seen] == [[0, 1], [0, 1], [2, 3], [2, 3]]
+    assert all(each["late"].startswith("TimeoutError") for each in seen)
+
+
+def test_ranks_that_part_ways_get_an_error_and_no_hang(seen):
+    for each in seen:
+        assert re.match("EngineDeadError: .*same calls.*other arguments", each["disagreement"])
+    assert seen[0]["left"].startswith("EngineDeadError: rank 1 has left")
+
+
+def test_every_rank_hears_why_an_engine_cannot_start(seen):
+    problems = ["max_model_len=1000000", "not a multiple", "need LLM or LLMEngine"]
+    for each in seen:
+        for error, problem in zip(each["refused"], problems, strict=True):
+            assert error.startswith("ConfigError") and problem in error
+
+
+def test_without_a_launcher_the_error_says_what_is_needed(model, monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    with pytest.raises(ConfigError, match="needs torchrun"):
+        start(model, distributed_executor_backend="external_launcher", tensor_parallel_size=2)
