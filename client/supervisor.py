@@ -24,6 +24,7 @@ from hotloop.client.host import Background
 from hotloop.client.telemetry.loggers import Monitor, StatLoggerFactory, make_loggers
 from hotloop.client.transport.dealer import DealerTransport
 from hotloop.protocol import address as addresses
+from hotloop.protocol import cluster
 from hotloop.protocol.args import EngineArgs, checked
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.endpoint import Endpoint
@@ -54,6 +55,7 @@ class Supervisor:
         args = checked(engine_args)
         if not args.multiprocess:
             raise ConfigError("an engine for other processes to attach to needs multiprocess=True")
+        args = cluster.attach(args)
         loggers = make_loggers(args, stat_loggers)
         self._pid = os.getpid()
         self.key = os.urandom(32)

@@ -41,6 +41,8 @@ class LockstepCore(EngineCore):
 
     @property
     def has_work(self) -> bool:
+        if self.transfers and self.transfers.pending:
+            return True
         return bool(self.lockstep.is_due(self._stance()) or self.in_flight or self.adapters.pending)
 
     def _stance(self) -> Stance:

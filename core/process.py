@@ -48,7 +48,8 @@ def busy_loop(
         if not core.has_work and not probation.can_admit:
             lifeline.activity = "idle"
             peers = core.lockstep.peers if isinstance(core, LockstepCore) else []
-            watched: list[Any] = [(each, zmq.POLLIN) for each in (endpoint.socket, *peers)]
+            sockets = [endpoint.socket, *peers, *(core.transfers.sockets if core.transfers else ())]
+            watched: list[Any] = [(each, zmq.POLLIN) for each in sockets]
             zmq.zmq_poll(watched, _milliseconds_to_wait(core))
             lifeline.activity = "stepping"
         for client, request, _ in endpoint.receive():

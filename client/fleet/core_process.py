@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -95,10 +94,7 @@ class CoreProcess:
             code = self.process.wait(timeout=1)
         except subprocess.TimeoutExpired:
             return "the engine process closed its connection"
-        if code >= 0:
-            return f"the engine process exited with status {code}; its output is on stderr"
-        hint = ", which often means that memory ran out" if code == -signal.SIGKILL else ""
-        return f"the engine process was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+        return f"the engine process {children.describe_exit(code)}"
 
     def kill(self) -> None:
         """A core keeps nothing that a gentler end would save, and may be too stuck for one."""
