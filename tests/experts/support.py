@@ -7,6 +7,7 @@ import threading
 from unittest import mock
 
 import pytest
+import torch
 
 from hotloop import LLM, SamplingParams
 from hotloop.client.fleet.core_process import CoreProcess, Launcher
@@ -20,7 +21,8 @@ from hotloop.protocol.endpoint import Endpoint
 from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.messages import PROTOCOL_VERSION, ClientMessage, Failure
 from hotloop.protocol.supervision import Loaded
-from tests.engine.support import random_ids
+from tests.engine.support import load_reference, random_ids
+from tests.support.checkpoints import tiny_model
 from tests.support.ranks import ThreadExecutor
 
 SPREAD = {"device": "cpu", "skip_tokenizer_init": True, "enable_expert_parallel": True}
@@ -88,6 +90,25 @@ def threaded(model, **arguments):
         LLM(model, **SPREAD | arguments) as llm,
     ):
         yield llm
+
+
+def save_skewed(folder):
+    """Every embedding leans one way, and the routers' first three experts favour that way."""
+    model = tiny_model("qwen3-moe")
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] += 4
+        for layer in model.model.layers:
+            layer.mlp.gate.weight[:3, 0] += 1
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def trained(folder, seed):
+    model, generator = load_reference(folder), torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.05 * torch.randn(weight.shape, generator=generator)
+    return model
 
 
 def cores(llm):

@@ -107,8 +107,9 @@ class ExpertParallel:
 
     def _regroup(self, regroup: experts.Regroup, runner: Runner) -> experts.Joined:
         team, ranks = self._team, self._ranks
-        _synchronize(runner.device)
-        runner.graphs = Graphs()  # they hold the old group's collectives
+        is_alone = regroup.replicas == team.across.size == self._config.data_parallel_size == 1
+        if not is_alone:
+            _drop_graphs(runner)  # they hold the old group's collectives
         team.across.close()
         store, name = open_store(regroup.store, ranks.wiring.timeout), str(ranks.rank)
         team.across = Group.connect(store, name, team.replica, regroup.replicas, ranks.wiring)
@@ -120,7 +121,7 @@ class ExpertParallel:
             everyones = team.across.all_gather(team.tensor.all_gather(held))
             layer.place(everyones.flatten(0, 1).cpu().numpy())
             fewest = ceil_div(layer.experts.mixture.experts, len(held) * team.tensor.size)
-        if self._config.graph_sizes:
+        if self._config.graph_sizes and not is_alone:
             runner.capture_graphs()
         return experts.Joined(fewest)
 
@@ -131,6 +132,9 @@ class ExpertParallel:
             print(f"{text} after {meter.steps - 1} steps", file=sys.stderr, flush=True)
 
 
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+def _drop_graphs(runner: Runner) -> None:
+    if on_gpu := runner.device.type == "cuda":
+        torch.cuda.synchronize(runner.device)
+    runner.graphs = Graphs()
+    if on_gpu:
+        torch.cuda.empty_cache()
