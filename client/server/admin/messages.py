@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from hotloop.protocol.experts import LayerLoad, Replicas
 from hotloop.protocol.live import Count, Mode, Tag
 
 Folder = Annotated[str, Meta(description="A folder in --admin-folder, whole or relative to it.")]
@@ -81,6 +82,13 @@ class UpdateWeights(Options):
     update_info: Tensors
 
 
+class Scale(Options):
+    """No request is waited for, so any `drain_timeout` is met."""
+
+    new_data_parallel_size: Replicas
+    drain_timeout: Annotated[float, Meta(gt=0)] = 120.0
+
+
 class Done(Struct):
     status: Literal["ok", "paused", "resumed"] = "ok"
 
@@ -101,6 +109,18 @@ class Reset(Struct):
 
 class Weights(Struct):
     weights_version: int
+
+
+class Scaled(Struct):
+    message: str
+
+
+class Experts(Struct):
+    """`imbalance` is the busiest rank's load over the mean, since the last rebalance."""
+
+    imbalance: float
+    rebalances: int
+    layers: list[LayerLoad]
 
 
 class Traces(Struct):

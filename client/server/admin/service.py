@@ -100,6 +100,15 @@ class Admin:
         await self._engine.close_weight_transfer_engine()
         return Done()
 
+    async def scale_elastic_ep(self, options: messages.Scale) -> messages.Scaled:
+        size = options.new_data_parallel_size
+        await self._engine.scale_elastic_ep(size, options.drain_timeout)
+        return messages.Scaled(f"Scaled to {size} data parallel engines")
+
+    async def expert_load(self, _: Options) -> messages.Experts:
+        load = await self._engine.get_expert_load()
+        return messages.Experts(load.imbalance, load.rebalances, load.layers)
+
     async def start_profile(self, _: Options) -> Done:
         await self._engine.start_profile()
         return Done()

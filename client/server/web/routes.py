@@ -167,6 +167,14 @@ ADMIN_ROUTES = (
         admin.Weights,
     ),
     _switch("close_weight_transfer_engine", "Leave the trainer's process group."),
+    _posted(
+        "scale_elastic_ep",
+        "/scale_elastic_ep",
+        "Change the number of replicas that share the experts.",
+        admin.Scale,
+        admin.Scaled,
+    ),
+    _state("expert_load", "Where the experts are, and their load.", admin.Experts),
     _switch("start_profile", "Start recording what --profiler-config describes."),
     _switch("stop_profile", "Stop recording.", response=admin.Traces),
 )
