@@ -52,7 +52,7 @@ class Store(Connector):
         for job in [job for job, (_, deadline) in self._saves.items() if deadline <= now]:
             self._end(job, 0, f"it took more than {self.timeout:g} s")
         if self._fresh:
-            blocks, names = list(self._fresh), self._names(list(self._fresh.values()))
+            blocks, names = list(self._fresh), list(self._fresh.values())
             job = self._jobs.start("save", blocks, None, names)
             self._jobs.awaited[job] = partial(self._end, job)
             self._saves[job], self._fresh = (blocks, now + self.timeout), {}
@@ -80,7 +80,7 @@ class Store(Connector):
 
     def _on_publish(self, key: bytes, block: int) -> None:
         self._pool.share([block])
-        self._fresh[block] = key
+        (self._fresh[block],) = self._names([key])  # now, since the weights may be about to change
 
     def _end(self, job: int, count: int, error: str) -> None:
         self._jobs.end(job)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from torch import Tensor
 
 from hotloop.protocol.transfer import HostCopy
-from hotloop.worker.connectors.lane import Lane, Mark, hold_steps, host_rows, steps_so_far
+from hotloop.worker.connectors.lane import Lane, Mark, hold_steps, host_rows, steps_so_far, wait_for
 from hotloop.worker.connectors.task import Task
 from hotloop.worker.kv_cache import KVCache
 
@@ -61,6 +61,8 @@ class HostPool:
 
     def close(self) -> None:
         self._pinning.shutdown(cancel_futures=True)
+        for lane in (self._out, self._in):  # their buffers are about to be freed
+            wait_for(lane.mark())
 
     def _batches(
         self, blocks: list[int], slots: list[int]
