@@ -69,11 +69,6 @@ def _check_shared(config: KVTransferConfig, args: EngineArgs) -> None:
             f"decode engines, {OFFLOAD}, or a class of your own with kv_connector_module_path"
         )
     timeout_of(config)
-    if args.distributed_executor_backend == "external_launcher":
-        raise ConfigError(
-            f"{config.kv_connector} cannot be used with external_launcher, "
-            "whose ranks could disagree on when a transfer has timed out"
-        )
     if args.enable_eplb or (args.enable_expert_parallel and args.data_parallel_size > 1):
         raise ConfigError(
             f"{config.kv_connector} cannot be used with enable_eplb, or with experts spread over "
@@ -95,8 +90,11 @@ def _check_pair(config: KVTransferConfig, args: EngineArgs) -> None:
             raise ConfigError(f"{address} needs a port other than 0, which the other engine knows")
     if config.kv_role == "kv_consumer":
         return
-    if not args.multiprocess:
-        raise ConfigError("a prefill engine needs multiprocess=True, to hear from decode engines")
+    if not args.multiprocess or args.distributed_executor_backend == "external_launcher":
+        raise ConfigError(
+            "a prefill engine needs a process of its own, to hear from decode engines: "
+            "use multiprocess=True, and a backend other than external_launcher"
+        )
     if len(settings.addresses) != args.data_parallel_size:
         raise ConfigError(
             f"a prefill engine needs one address for each of its {args.data_parallel_size} "
