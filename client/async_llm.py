@@ -113,7 +113,7 @@ class AsyncLLM(Frontend, Awaiting):
             raise calls.unanswered(timeout) from None
 
     async def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return self.config.model.tasks
 
     async def get_stats(self) -> EngineStats:
         """The engine's load now, and its totals since it started."""

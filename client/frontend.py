@@ -205,7 +205,7 @@ class BlockingFrontend(Frontend, Blocking):
         return SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner))
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return self.config.model.tasks
 
     def get_stats(self) -> EngineStats:
         """The engine's load now, and its totals since it started."""

@@ -13,6 +13,7 @@ from hotloop.protocol.args import (
     SpeculativeConfig,
 )
 from hotloop.protocol.experts import EPLBConfig
+from hotloop.protocol.tasks import Task, check_task
 from hotloop.protocol.transfer import KVTransferConfig
 
 DTypeName = Literal["bfloat16", "float16", "float32"]
@@ -59,6 +60,11 @@ class ModelInfo(msgspec.Struct, frozen=True):
     sampling_defaults: dict[str, Any] = {}
     """generation_config.json as `SamplingParams` arguments."""
     drafter: DrafterInfo | None = None
+    tasks: tuple[Task, ...] = ("generate",)
+    """What `get_supported_tasks` returns."""
+
+    def check_task(self, task: str) -> None:
+        check_task(task, self.tasks, self.name)
 
 
 class KVGroup(msgspec.Struct, frozen=True):
