@@ -1,7 +1,9 @@
 """Ranks that torchrun started: how each finds its place, and meets the others of its engine."""
 
 import os
-from dataclasses import dataclass
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -47,7 +49,7 @@ class Seat:
     store: Any
     patience: float
     host: str | None = None
-    _has_started: bool = False
+    _has_posted: threading.Event = field(default_factory=threading.Event)
 
     @classmethod
     def find(cls, args: EngineArgs) -> "Seat":
@@ -82,6 +84,8 @@ class Seat:
 
     def setup(self) -> Setup:
         """Waits for the first rank to listen."""
+        if self.rank == 0:  # a wait in the store would lock our core's thread out of it
+            self._has_posted.wait()
         setup = msgspec.json.decode(self._get("setup", self.rank), type=Setup | Failure)
         if isinstance(setup, Failure):
             raise setup.error.to_exception()
@@ -91,15 +95,17 @@ class Seat:
     def prepare(self) -> str | None:
         return self.host
 
-    def start(self, setups: list[Setup]) -> None:
-        for setup in setups:
-            self.store.set(f"setup {setup.rank}", msgspec.json.encode(setup))
-        self._has_started = True
+    def start(self, setups: Sequence[Setup | Failure]) -> None:
+        try:
+            for rank, setup in enumerate(setups):
+                self.store.set(f"setup {rank}", msgspec.json.encode(setup))
+        finally:
+            self._has_posted.set()
 
     def give_up(self, error: ErrorInfo) -> None:
         """Release those who still wait for their `setup`."""
-        for rank in () if self._has_started else range(self.size):
-            self.store.set(f"setup {rank}", msgspec.json.encode(Failure(error)))
+        if not self._has_posted.is_set():
+            self.start([Failure(error)] * self.size)
 
     def ending(self, rank: int, wait: float) -> None:
         return None

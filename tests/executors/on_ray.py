@@ -106,3 +106,4 @@ def with_no_cluster():
 
 
 print(json.dumps(globals()[scene]()), flush=True)
+ray.shutdown()  # before the exit hooks stop its nodes

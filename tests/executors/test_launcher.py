@@ -22,7 +22,7 @@ def torchrun(processes, model, folder, device="cpu"):
     command = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *meeting]
     script = ["-m", "tests.executors.colocated", model, folder, device]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
-    done = python(*command, *script, env=variables, timeout=280)
+    done = python(*command, *script, env=variables, timeout=150)
     assert done.returncode == 0, done.stderr[-5000:]
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(processes)]
 

@@ -16,7 +16,7 @@ from tests.engine.support import start
 from tests.executors.support import tokens_of
 
 # With process ids of its own too, nothing that Ray starts can outlive the script.
-ISOLATED = ["unshare", "-rnpf", "--mount-proc", "--kill-child"]
+ISOLATED = ["unshare", "-rnpf", "--mount-proc", "--kill-child", "setsid"]
 ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
 
 
@@ -27,10 +27,10 @@ def on_ray(scene, model):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs a network namespace, to keep Ray from cloud metadata addresses")
     folder = private_folder()
-    variables = os.environ | {"PYTHONPATH": str(ROOT), "RAY_TMPDIR": folder}
+    variables = os.environ | {"PYTHONPATH": str(ROOT), "RAY_TMPDIR": folder, "HOME": folder}
     command = [*ISOLATED, sys.executable, "-m", "tests.executors.on_ray", scene, model]
     try:
-        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=280)
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=150)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     assert done.returncode == 0, done.stderr[-5000:]
