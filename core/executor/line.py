@@ -17,6 +17,8 @@ from hotloop.protocol.ranks import Computed, FromRank, Leave, Order, Setup
 
 _PULSE_MILLISECONDS = 400
 _BUSY_SECONDS = 0.01
+_NEVER = 2**30
+"""Milliseconds before reconnecting. With -1, ZeroMQ would drop the orders not yet read."""
 _POLLIN = int(zmq.POLLIN)
 
 
@@ -79,7 +81,7 @@ class Line:
     def _socket(self, kind: int, extra: dict[int, Any]) -> zmq.Socket:
         made = self._context.socket(kind)
         options: dict[Any, Any] = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.SNDTIMEO: 0, **extra}
-        options |= {zmq.RECONNECT_IVL: -1, zmq.IPV6: int("[" in self.setup.orders)}
+        options |= {zmq.RECONNECT_IVL: _NEVER, zmq.IPV6: int("[" in self.setup.orders)}
         if key := self.setup.key:
             public, secret = zmq.curve_keypair()
             options |= {zmq.CURVE_PUBLICKEY: public, zmq.CURVE_SECRETKEY: secret}

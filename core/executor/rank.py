@@ -105,6 +105,8 @@ class Rank:
 
     def _tell(self, pending: PendingStep) -> None:
         try:
+            if pending.done:  # or this thread would make a context on the first GPU
+                torch.cuda.set_device(self._device.index)
             self._line.send(ranks.Stepped(pending.result()))
         except Exception as error:
             self._fail(error)

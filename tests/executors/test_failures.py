@@ -14,7 +14,9 @@ from hotloop import EngineArgs, EngineDeadError, RequestOutputKind
 from hotloop.core.executor.base import Owner
 from hotloop.core.executor.crew import Crew
 from hotloop.core.executor.line import Line
+from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.messages import Progress
+from hotloop.protocol.ranks import ServeStore
 from tests.client.support import core_of, drain, has_exited, running_python, wait_until
 from tests.engine.support import start
 from tests.executors.support import ranks_under, tokens_of, traffic
@@ -119,18 +121,40 @@ def test_even_frozen_ranks_die_with_a_parent_that_is_killed(tiny_llama):
         assert_gone(descendants)
 
 
-def test_over_tcp_a_stranger_gets_no_orders_and_cannot_end_the_engine():
-    class OverTcp(ThreadLauncher):
-        def prepare(self):
-            return "127.0.0.1"
+class Idle(ThreadLauncher):
+    """One line, which nothing reads."""
 
-        def start(self, setups):
-            self.lines = [Line(setups[0], on_cut=lambda: None)]
+    def __init__(self, host):
+        self.host, self.cut = host, threading.Event()
 
-    launcher, refused = OverTcp(), threading.Event()
-    crew = Crew(launcher, EngineArgs("model"), Owner(print))
+    def prepare(self):
+        return self.host
+
+    def start(self, setups):
+        self.lines = [Line(setups[0], self.cut.set)]
+
+    def stop(self):
+        pass
+
+
+def assembled(host):
+    crew = Crew(launcher := Idle(host), EngineArgs("model"), Owner(print))
     crew.assemble()
-    (line,) = launcher.lines
+    return crew, launcher.lines[0], launcher.cut
+
+
+def test_a_busy_rank_still_gets_what_its_core_sent_before_leaving():
+    crew, line, cut = assembled(None)
+    crew.send(ServeStore())
+    crew.close(why := ErrorInfo("ConfigError", "the reason"))
+    assert cut.wait(10)
+    time.sleep(0.1)
+    assert (list(line), line.farewell) == ([ServeStore()], why)
+    line.close()
+
+
+def test_over_tcp_a_stranger_gets_no_orders_and_cannot_end_the_engine():
+    (crew, line, _), refused = assembled("127.0.0.1"), threading.Event()
     socket.create_connection(("127.0.0.1", int(line.setup.orders.rpartition(":")[2]))).close()
     line.setup.key = ""
     stranger = Line(line.setup, refused.set)

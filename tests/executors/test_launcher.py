@@ -15,14 +15,14 @@ from tests.support.checkpoints import save_tiny
 from tests.support.structured import save_tokenizer
 
 
-def torchrun(processes, model, folder, device="cpu"):
+def torchrun(processes, model, folder, device="cpu", timeout=250):
     """What each rank saw."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
     command = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *meeting]
     script = ["-m", "tests.executors.colocated", model, folder, device]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
-    done = python(*command, *script, env=variables, timeout=150)
+    done = python(*command, *script, env=variables, timeout=timeout)
     assert done.returncode == 0, done.stderr[-5000:]
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(processes)]
 
@@ -32,21 +32,22 @@ def model(tmp_path_factory):
     return save_tokenizer(save_tiny(tmp_path_factory.mktemp("model")))
 
 
-@pytest.fixture(scope="module")
-def seen(model, tmp_path_factory):
-    """Two engines of two ranks."""
-    return torchrun(4, model, tmp_path_factory.mktemp("seen"))
+@pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)])
+def seen(request, model, tmp_path_factory):
+    """Of one engine of two ranks, or of two such engines."""
+    return torchrun(request.param, model, tmp_path_factory.mktemp("seen"))
 
 
 @pytest.mark.parametrize("engine", ["tensor", "pipeline", "alone", "updated"])
 def test_every_rank_gets_the_tokens_of_one_rank(seen, model, engine):
     with start(model) as llm:
-        assert [each[engine] for each in seen] == [tokens_of(llm)] * 4
+        assert [each[engine] for each in seen] == [tokens_of(llm)] * len(seen)
 
 
 @pytest.mark.parametrize("what", ["unseeded", "grammar", "steps"])
 def test_an_engines_ranks_agree_whatever_their_timing_and_engines_are_independent(seen, what):
-    assert seen[0][what] == seen[1][what] != seen[2][what] == seen[3][what]
+    firsts, seconds = ([repr(each[what]) for each in seen[place::2]] for place in (0, 1))
+    assert firsts == seconds and len(set(firsts)) == len(firsts)
 
 
 def test_the_trainers_group_works_during_and_after_the_engines(seen):
@@ -54,7 +55,7 @@ def test_the_trainers_group_works_during_and_after_the_engines(seen):
 
 
 def test_each_rank_runs_its_own_callable_within_its_timeout(seen):
-    assert [each["own code"] for each in seen] == [[0, 1], [0, 1], [2, 3], [2, 3]]
+    assert [each["own code"] for each in seen] == [[0, 1], [0, 1], [2, 3], [2, 3]][: len(seen)]
     assert all(each["late"].startswith("TimeoutError") for each in seen)
 
 

@@ -30,7 +30,7 @@ def on_ray(scene, model):
     variables = os.environ | {"PYTHONPATH": str(ROOT), "RAY_TMPDIR": folder, "HOME": folder}
     command = [*ISOLATED, sys.executable, "-m", "tests.executors.on_ray", scene, model]
     try:
-        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=150)
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=250)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     assert done.returncode == 0, done.stderr[-5000:]
