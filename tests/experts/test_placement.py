@@ -48,3 +48,8 @@ def test_a_hot_expert_gets_the_redundant_slots_and_an_even_load_moves_nothing():
     assert rank_loads(found, load).max() < 1.02 * load.sum() / 8
     assert (found != first).mean() < 0.4
     assert (rebalanced(found, load) == found).all()
+
+
+def test_a_spare_slot_is_wasted_rather_than_used_to_make_things_worse():
+    load = np.array([900, 900, 900, 10, 10, 10, 10, 10])
+    assert rank_loads(rebalanced(first_placement(8, 2, 5), load), load).max() < 1400

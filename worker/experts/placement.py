@@ -26,22 +26,29 @@ def rebalanced(old: np.ndarray, load: np.ndarray) -> np.ndarray:
     old: may lack experts, as when ranks are leaving. load: tokens for each expert.
     """
     load = load + 1e-3 * max(load.mean(), 1)  # so that unused experts are spread out too
-    copies = _copies(load, *old.shape)
-    new = old.copy()
-    _drop_surplus(new, copies, load / copies)
-    _add_missing(new, copies, load / copies)
-    while _swap(new, load / copies):
-        pass
+    # Splitting one more expert can make things worse: of three on two ranks, split only one.
+    choices = (_placed(old, load, _copies(load, *old.shape, wasted)) for wasted in (0, 1))
+    new = min(choices, key=lambda each: rank_loads(each, load).max())
     is_gain = rank_loads(new, load).max() < (1 - _WORTHWHILE) * rank_loads(old, load).max()
     return _in_old_slots(new, old) if is_gain or len(np.unique(old)) < len(load) else old
 
 
-def _copies(load: np.ndarray, ranks: int, slots: int) -> np.ndarray:
-    """Each spare slot goes to the expert whose copies are busiest."""
+def _copies(load: np.ndarray, ranks: int, slots: int, wasted: int) -> np.ndarray:
+    """Each spare slot goes to the expert whose copies are busiest, the `wasted` to the idlest."""
     copies = np.ones(len(load), int)
-    for _ in range(ranks * slots - len(load)):
-        copies[np.where(copies < ranks, load / copies, -1).argmax()] += 1
+    for spare in range(ranks * slots - len(load)):
+        need = -load if spare < wasted else load / copies
+        copies[np.where(copies < ranks, need, -np.inf).argmax()] += 1
     return copies
+
+
+def _placed(old: np.ndarray, load: np.ndarray, copies: np.ndarray) -> np.ndarray:
+    new, share = old.copy(), load / copies
+    _drop_surplus(new, copies, share)
+    _add_missing(new, copies, share)
+    while _swap(new, share):
+        pass
+    return new
 
 
 def _drop_surplus(placement: np.ndarray, copies: np.ndarray, share: np.ndarray) -> None:
