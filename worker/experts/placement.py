@@ -25,9 +25,10 @@ def rebalanced(old: np.ndarray, load: np.ndarray) -> np.ndarray:
 
     old: may lack experts, as when ranks are leaving. load: tokens for each expert.
     """
+    ranks, slots = old.shape
     load = load + 1e-3 * max(load.mean(), 1)  # so that unused experts are spread out too
     # Splitting one more expert can make things worse: of three on two ranks, split only one.
-    choices = (_placed(old, load, _copies(load, *old.shape, wasted)) for wasted in (0, 1))
+    choices = (_placed(old, load, _copies(load, ranks, slots, wasted)) for wasted in (0, 1))
     new = min(choices, key=lambda each: rank_loads(each, load).max())
     is_gain = rank_loads(new, load).max() < (1 - _WORTHWHILE) * rank_loads(old, load).max()
     return _in_old_slots(new, old) if is_gain or len(np.unique(old)) < len(load) else old
