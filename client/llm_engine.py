@@ -1,5 +1,6 @@
 """`LLMEngine`: add requests at any time, and collect their outputs step by step."""
 
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -9,8 +10,11 @@ from hotloop.client.outputs import RequestOutput
 from hotloop.client.prompts import PromptType
 from hotloop.client.request import Request
 from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.live import GetLiveState
 from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.params import SamplingParams
+
+_QUIET_SECONDS = 0.25
 
 
 class LLMEngine(BlockingFrontend):
@@ -64,13 +68,20 @@ class LLMEngine(BlockingFrontend):
             if self._due or not self._unfinished:
                 self._session.poll()
             else:
-                self._session.wait()
+                self._wait()
             due = list(self._due)
             self._due.clear()
             for request in due:
                 if request.finished:
                     self._unfinished.remove(request)
             return [request.take_output() for request in due]
+
+    def _wait(self) -> None:
+        """Not while the engine holds its requests, since the caller may be the one to resume it."""
+        while not self._session.wait(time.monotonic() + _QUIET_SECONDS):
+            states = self._results(GetLiveState())
+            if self._due or any(each.paused or each.asleep for each in states):
+                return
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop every request with one of these ids. They give no more outputs."""

@@ -100,8 +100,8 @@ class Adapters:
         if self._scheduler.config.lora is None:
             raise ConfigError("adapters need an engine with enable_lora=True")
         match operation:
-            case lora.AddLoRA(adapter):
-                self._add(adapter, reply)
+            case lora.AddLoRA(adapter, insist):
+                self._add(adapter, insist, reply)
             case lora.RemoveLoRA(lora_id):
                 reply(self._remove(lora_id))
             case lora.PinLoRA(lora_id):
@@ -112,9 +112,9 @@ class Adapters:
                 evicted = [entry.adapter for entry in bound if entry not in cached]
                 reply(lora.Adapters(loaded, evicted, sorted(self._pins)))
 
-    def _add(self, adapter: LoRARequest, reply: Reply) -> None:
+    def _add(self, adapter: LoRARequest, insist: bool, reply: Reply) -> None:
         self._check_binding(adapter)
-        if adapter.digest and not adapter.load_inplace and adapter.lora_int_id not in self._bound:
+        if insist and adapter.digest and adapter.lora_int_id not in self._bound:
             self._bound[adapter.lora_int_id] = Entry(next(self._keys), adapter)
             self.on_bound(adapter)
         entry = self._entry_for(adapter)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import get_args
 
@@ -59,10 +60,15 @@ class Live:
         """Whether `advance` may have anything to do."""
         return bool(self._draining or self.weights.updates)
 
+    @property
+    def patience(self) -> float | None:
+        """The seconds for which a core with no work may wait for a message before it steps."""
+        return max(self.weights.deadline - time.monotonic(), 1e-3) if self.weights.updates else None
+
     def refusal(self, request: NewRequest | None = None) -> EngineUnavailableError | None:
         """Why a new request may not enter, if it may not."""
         state = self.state
-        if state.paused and request and request.resumed:  # an earlier core had taken it in
+        if (state.paused or state.asleep) and request and request.resumed:  # an earlier core had it
             return None
         if state.asleep or self._is_draining(live.Sleep):
             return _asleep(state.asleep)
@@ -180,7 +186,8 @@ class Live:
         if (tuple(state.asleep), state.sleep_level) == (_TAGS, level):
             return
         # Set first: if the call fails halfway, only a wake makes the memory safe to use again.
-        state.asleep, state.sleep_level, self._adapters.frozen = list(_TAGS), level, True
+        state.asleep, state.sleep_level = list(_TAGS), level
+        self._guard_adapters()
         if level == 2:
             self.weights.lose("sleep(level=2) discarded the weights")
         self._executor.call(live.Sleep(2 if level == 2 else 1))
@@ -192,7 +199,14 @@ class Live:
             self._executor.call(live.WakeUp([tag]))
             state.asleep = [other for other in state.asleep if other != tag]
             state.sleep_level = state.sleep_level if state.asleep else 0
-            self._adapters.frozen = "weights" in state.asleep
+            self._guard_adapters()
+
+    def _guard_adapters(self) -> None:
+        """Loading one writes beside the weights, and may compare its files with them."""
+        state = self.state
+        self._adapters.frozen = bool(
+            "weights" in state.asleep or state.missing or self.weights.updates
+        )
 
     def _restore(self, restore: live.Restore) -> None:
         wanted = restore.state
@@ -245,6 +259,7 @@ class Live:
         try:
             yield
         finally:
+            self._guard_adapters()
             if (version, losses) != (self.state.weights_version, self.weights.losses):
                 self._start_over()
             if losses != self.weights.losses:

@@ -4,8 +4,10 @@ from collections import deque
 from collections.abc import Callable
 
 from hotloop.core.engine import EngineCore
+from hotloop.protocol.live import Pause, Sleep
 from hotloop.protocol.messages import (
     Abort,
+    Call,
     ClientMessage,
     CoreMessage,
     NewRequest,
@@ -50,6 +52,13 @@ class Probation:
                 self._core.handle(client, message)
                 unwanted = set(ids)
                 self._drop(lambda owner, request_id: owner == client and request_id in unwanted)
+            case Call(_, Pause(mode=mode) | Sleep(mode=mode)) if mode != "keep":
+                while self._line:  # it is to abort these too, or to wait for them
+                    owner, request, _ = self._line.popleft()
+                    self._core.handle(owner, Submit([request]))
+                if self._on_trial:
+                    self._acquit()
+                self._core.handle(client, message)
             case _:
                 self._core.handle(client, message)
 

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib.metadata
+import math
 import os
 import time
 import traceback
@@ -50,14 +51,15 @@ def busy_loop(
             peers = core.lockstep.peers if isinstance(core, LockstepCore) else []
             sockets = [endpoint.socket, *peers, *(core.transfers.sockets if core.transfers else ())]
             watched: list[Any] = [(each, zmq.POLLIN) for each in sockets]
-            zmq.zmq_poll(watched, _milliseconds_to_wait(core))
+            patience = core.live.patience
+            zmq.zmq_poll(watched, math.ceil(1000 * patience) if patience else -1)
             lifeline.activity = "stepping"
         for client, request, _ in endpoint.receive():
             if isinstance(request, Call) and (refused := extend.refusal(request.operation, key)):
                 endpoint.send(client, Reply(request.id, error=ErrorInfo.of(refused)))
             elif isinstance(request, Call) and isinstance(request.operation, _SLOW_CALLS):
                 with lifeline.blocked():
-                    core.handle(client, request)
+                    probation.handle(client, request)
             else:
                 probation.handle(client, request)
         if probation.is_active:
@@ -70,11 +72,6 @@ def busy_loop(
         for client in endpoint.take_gone():
             probation.drop_client(client)
         totals.progress += 1
-
-
-def _milliseconds_to_wait(core: EngineCore) -> int:
-    weights = core.live.weights
-    return max(int((weights.deadline - time.monotonic()) * 1000), 1) if weights.updates else -1
 
 
 def start_core(

@@ -16,6 +16,7 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 
 PROOF_FOLDER = "/dev/shm"
 """CUDA IPC needs it to be shared anyway, for PyTorch's reference counts."""
+UNOPENED = "the engine could not open a CUDA IPC handle"
 
 
 class Source(msgspec.Struct, frozen=True):

@@ -82,13 +82,12 @@ def check_adapter(adapter: object, config: EngineConfig) -> None:
 
 
 class AddLoRA(Message):
-    """Read an adapter. The result is an `Added`.
-
-    A `digest` binds an unknown id even if the files no longer match it. So replaying this call
-    after a restart makes requests fail, rather than get another model.
-    """
+    """Read an adapter. The result is an `Added`."""
 
     adapter: LoRARequest
+    insist: bool = False
+    """Bind an unknown id to the adapter's digest even if the files no longer match it. So after
+    a restart its requests fail, rather than get another model."""
 
 
 class RemoveLoRA(Message):

@@ -112,22 +112,25 @@ class Processors:
         """Edit the logits of `plan.sampled[part]`. positions: those of the tokens to be drawn."""
         rows = self._drawn[part]
         users: list[dict[int, Any]] = [{} for _ in self._processors]
+        failed: dict[int, ErrorInfo] = {}
         for draw, row in enumerate(rows):
             if isinstance(chosen := self._options.get(row, {}), ErrorInfo):
-                self.failures[row] = chosen
+                failed[draw] = chosen
             else:
                 for index, options in chosen.items():
                     users[index][draw] = options
         for processor, draws in zip(self._processors, users, strict=True):
             if not draws or not self._edit(processor, logits, positions, rows, draws):
                 continue
-            # Nothing was written, so each request can be tried alone to find those that fail.
-            for row in {rows[draw] for draw in draws}:
-                own = {draw: options for draw, options in draws.items() if rows[draw] == row}
-                if error := self._edit(processor, logits, positions, rows, own):
-                    self.failures.setdefault(row, error)
-        if failed := [draw for draw, row in enumerate(rows) if row in self.failures]:
-            logits.index_fill_(0, upload(failed, logits.device).long(), -math.inf)
+            # Nothing was written, so each draw can be tried alone. One that follows a draft may
+            # fail where the request will never come, so it must not fail the others of its row.
+            for draw, options in draws.items():
+                if error := self._edit(processor, logits, positions, rows, {draw: options}):
+                    failed.setdefault(draw, error)
+        for draw in sorted(failed):
+            self.failures.setdefault(rows[draw], failed[draw])
+        if failed:
+            logits.index_fill_(0, upload(list(failed), logits.device).long(), -math.inf)
 
     def _prepare(self, extra_args: dict[str, Any]) -> dict[int, Any] | ErrorInfo:
         known = sorted({name for each in self._processors for name in each.arguments})

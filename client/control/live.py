@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -12,7 +13,7 @@ from hotloop.client.control.base import Steps, control
 from hotloop.protocol import live
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig
-from hotloop.protocol.errors import InvalidRequestError
+from hotloop.protocol.errors import InvalidRequestError, WeightUpdateError
 
 T = TypeVar("T")
 
@@ -87,10 +88,13 @@ class LiveCalls:
             given = tensors.distinct(given, targets[0].names)
             if not given:
                 return (yield from _version())
-            gpus = [each.gpu for each in targets]
-            begin = live.BeginUpdate(_new_id(), tensors.specs(given), proof=proof)
-            batches = tensors.batches([tensor for _, tensor in given], gpus, in_process)
-            return (yield from _update(begin, (live.WriteWeights(begin.id, b) for b in batches)))
+            try:
+                return (yield from _push(given, [x.gpu for x in targets], proof, in_process))
+            except WeightUpdateError as error:
+                if live.UNOPENED not in str(error):
+                    raise
+                warnings.warn(f"{error}; sending the tensors through the host", stacklevel=1)
+        return (yield from _push(given, [None], "", in_process))
 
     @control
     def reload_weights(self, path: str | os.PathLike[str] | None = None) -> Steps[int]:
@@ -159,6 +163,14 @@ class LiveCalls:
 
 def _version() -> Steps[int]:
     return max(state.weights_version for state in (yield live.GetLiveState()))
+
+
+def _push(
+    given: list[tuple[str, Any]], gpus: list[str | None], proof: str, in_process: bool
+) -> Steps[int]:
+    begin = live.BeginUpdate(_new_id(), tensors.specs(given), proof=proof)
+    batches = tensors.batches([tensor for _, tensor in given], gpus, in_process)
+    return (yield from _update(begin, (live.WriteWeights(begin.id, b) for b in batches)))
 
 
 def _update(begin: live.BeginUpdate, writes: Iterable[live.Operation]) -> Steps[int]:

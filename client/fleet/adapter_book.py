@@ -42,7 +42,7 @@ class AdapterBook:
         """The calls that give a new core the same adapters."""
         calls: list[lora.AddLoRA | lora.PinLoRA] = []
         for id_, adapter in self.bound.items():
-            calls.append(lora.AddLoRA(adapter))
+            calls.append(lora.AddLoRA(adapter, insist=True))
             if id_ in self.pinned:
                 calls.append(lora.PinLoRA(id_))
         return calls

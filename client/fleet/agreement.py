@@ -68,9 +68,8 @@ class Agreement:
                 errand.replica.say(f"The adapter {call.adapter.name!r} differs: {error.message}")
                 # It may hold other content under this id. Rebinding makes its requests fail.
                 yield from self._ask([errand.replica], lora.RemoveLoRA(id_))
-                yield from self._ask(
-                    [errand.replica], lora.AddLoRA(replace(call.adapter, load_inplace=False))
-                )
+                again = lora.AddLoRA(replace(call.adapter, load_inplace=False), insist=True)
+                yield from self._ask([errand.replica], again)
 
     def settle_adapters(self, operation: Operation, errands: list[Errand]) -> Job[None]:
         """Record a call about adapters. One that loaded on only some replicas is taken back."""

@@ -65,6 +65,7 @@ class Calls:
         self._ids = itertools.count()
         self.parts: dict[int, _Part] = {}
         self._with_supervisor: dict[int, Callable[[Replies], object]] = {}
+        self._opening: dict[int, list[Callable[[], None]]] = {}
 
     def add(self, operation: Operation, on_done: Callable[[Replies], object], waits: bool) -> None:
         def order(_: object = None) -> None:
@@ -74,7 +75,13 @@ class Calls:
             call = _Call(operation, on_done, waits, len(self._seats))
             self.parts.update({next(self._ids): _Part(call, i) for i in range(len(self._seats))})
         elif isinstance(operation, UpdatePart):
-            order()
+            if operation.id in self._opening:  # it must not overtake its update's beginning
+                self._opening[operation.id].append(order)
+            else:
+                order()
+        elif isinstance(operation, live.BeginUpdate):
+            self._opening[operation.id] = [order]
+            self.add(GetStats(), lambda _: [go() for go in self._opening.pop(operation.id)], True)
         else:  # a core that has answered us has all the requests that we sent before
             self.add(GetStats(), order, waits=True)
 

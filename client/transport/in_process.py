@@ -118,9 +118,14 @@ class InProcessTransport:
     def _serve(self, core: "EngineCore") -> None:
         while True:
             if not self._inbox.empty() or not core.has_work:
-                if (message := self._inbox.get()) is None:
-                    return
-                core.handle(_CLIENT, message)
+                try:
+                    message = self._inbox.get(timeout=core.live.patience)
+                except queue.Empty:
+                    core.step()
+                else:
+                    if message is None:
+                        return
+                    core.handle(_CLIENT, message)
             else:
                 core.step()
             if addressed := core.take_messages():

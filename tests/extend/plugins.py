@@ -112,3 +112,13 @@ def install(folder, entry_points):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: user-plugins\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(entry_points)
     return folder
+
+
+class Script(LogitsProcessor):
+    """Raises past the end of its script, where only a draft can take it."""
+
+    arguments = ("script",)
+
+    def apply(self, logits, draws):
+        for row, options, place in zip(logits, draws.options, draws.generated, strict=True):
+            row[options["script"][place]] += 1000

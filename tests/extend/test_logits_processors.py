@@ -154,3 +154,14 @@ def test_extra_args_that_are_not_small_plain_data_are_refused(args):
 def test_many_samples_get_fewer_extra_args():
     with pytest.raises(InvalidRequestError, match="the limit with this n"):
         SamplingParams(n=1000, extra_args={"a": "x" * 10_000})
+
+
+def test_a_failure_after_a_draft_that_is_never_reached_fails_nobody(tiny_llama):
+    drafts = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
+    with start(tiny_llama, logits_processors=[plugins.Script], speculative_config=drafts) as llm:
+        outputs = generate(
+            llm, PROMPTS[:1], 20, ignore_eos=False, extra_args={"script": [9, 9, 7, 2]}
+        )
+        assert tokens_of(outputs) == [[9, 9, 7, 2]]
+        with pytest.raises(RequestFailedError, match="IndexError"):
+            generate(llm, PROMPTS[:1], 20, extra_args={"script": [9, 9, 9]})

@@ -16,7 +16,7 @@ def prepared(tmp_path, family):
     """More adapters than slots, and the base model."""
     shelf = Shelf(checkpoint(tmp_path / "model", family), tmp_path)
     targets = ["c_attn", "c_proj", "c_fc", "wte", "lm_head"] if family == "gpt2" else EVERYTHING
-    chosen = [(targets, 32), (None, 16), (targets[1:3], 5)]
+    chosen = [(targets, 32), (targets[:2], 16), (targets[1:3], 5)]
     return shelf, [*(shelf.save(0.05, target_modules=t, r=r) for t, r in chosen), None]
 
 

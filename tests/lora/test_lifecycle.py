@@ -10,7 +10,8 @@ import pytest
 from msgspec.structs import replace
 
 from hotloop import AsyncLLM, EngineArgs, InvalidRequestError, LoRARequest, SamplingParams
-from tests.engine.support import assert_greedy, random_ids, start
+from tests.engine.support import assert_greedy, load_reference, random_ids, start
+from tests.live.support import trained
 from tests.lora.support import EVERYTHING
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=3)
@@ -190,3 +191,25 @@ def test_after_a_crash_a_stream_goes_on_unless_its_files_have_changed(shelf, sav
             return await last(kept)
 
     assert_greedy(shelf.references[saved[1]], [asyncio.run(run())])
+
+
+def test_a_wrong_digest_leaves_the_id_free(llm, saved):
+    with pytest.raises(InvalidRequestError, match="digest"):
+        llm.add_lora(replace(saved[0], digest="0" * 64))
+    assert not llm.describe_loras() and llm.add_lora(saved[0])
+
+
+def test_an_adapter_is_compared_only_with_valid_weights_and_only_once(shelf, saved):
+    base, whole = load_reference(shelf.model), saved[1]
+    with start(shelf.model, enable_lora=True, enable_sleep_mode=True, max_model_len=128) as llm:
+        llm.sleep(2)
+        llm.wake_up(["weights"])
+        assert llm.add_lora(whole)
+        llm.update_weights(base.state_dict())
+        llm.wake_up()
+        shelf.check(llm, [whole])
+        llm.update_weights(trained(base).state_dict())
+        (resident,) = shelf.generate(llm, [whole])
+        shelf.generate(llm, [saved[0]])
+        assert llm.list_loras() == {saved[0].lora_int_id}
+        assert shelf.generate(llm, [whole])[0].outputs[0].token_ids == resident.outputs[0].token_ids

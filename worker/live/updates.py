@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hotloop.protocol import live
-from hotloop.protocol.errors import InvalidRequestError
+from hotloop.protocol.errors import InvalidRequestError, WeightUpdateError
 from hotloop.worker import weights
 from hotloop.worker.live.destinations import Destinations
 from hotloop.worker.models.slots import Slot
@@ -66,7 +66,10 @@ class Update:
                 elif isinstance(piece, live.Bytes):
                     self._gather(piece)
                 elif piece.gpu == self._gpu:
-                    opened.append(self._open(piece))
+                    try:
+                        opened.append(self._open(piece))
+                    except RuntimeError as error:  # containers may forbid what it takes
+                        raise WeightUpdateError(f"{live.UNOPENED}: {error}") from None
                     self.put(piece.index, opened[-1])
         finally:
             if self._device.type == "cuda":  # the trainer may change its tensors once we answer

@@ -13,6 +13,7 @@ class Store:
     def __init__(self, slots: Slots, prefix: str, max_rank: int) -> None:
         self._slots, self._prefix, self._max_rank = slots, prefix, max_rank
         self._adapters: dict[int, Adapter] = {}
+        self._fitting: set[str] = set()
         self._done: queue.SimpleQueue[tuple[int, Adapter | ErrorInfo]] = queue.SimpleQueue()
 
     def call(self, operation: lora.WorkerOperation) -> lora.Reads | None:
@@ -23,11 +24,17 @@ class Store:
             case lora.CollectReads(wait, awake):
                 return lora.Reads(self._collect(wait, awake))
             case lora.FillSlot(slot, key):
-                self._adapters[key].check_base_copies()  # if it was read during sleep
+                self._check(self._adapters[key])  # if it was read during sleep
                 self._slots.fill(slot, self._adapters[key].packed)
             case lora.DropAdapter(key):
                 del self._adapters[key]
         return None
+
+    def _check(self, adapter: Adapter) -> None:
+        """Once for each content, or one would fail only if it was evicted after a weight update."""
+        if adapter.digest not in self._fitting:
+            adapter.check_base_copies()
+            self._fitting.add(adapter.digest)
 
     def _read(self, key: int, path: str) -> None:
         try:
@@ -44,7 +51,7 @@ class Store:
                 return reads
             if awake and isinstance(outcome, Adapter):
                 try:
-                    outcome.check_base_copies()
+                    self._check(outcome)
                 except CheckpointError as error:
                     outcome = ErrorInfo.of(error)
             if isinstance(outcome, Adapter):
