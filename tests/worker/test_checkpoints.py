@@ -190,6 +190,8 @@ def test_omitted_settings_take_the_defaults_of_transformers(model_type, tmp_path
     assert family.describe(bare) == family.describe(full.to_dict())
 
     settings = {k: v for k, v in full.to_dict().items() if k in family.config_keys}
+    if model_type == "qwen3_moe":  # its config has no head_dim, but the tiny model's does
+        settings["head_dim"] = 2
     known = (FAMILIES | MOE_FAMILIES).items()
     tiny = next(name for name, (kind, _) in known if kind == model_type)
     saved = Checkpoint(tmp_path, tiny, **settings)
