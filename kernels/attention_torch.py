@@ -21,14 +21,14 @@ class PaddedBatch(NamedTuple):
     vectors: Tensor
     """[2 * requests * kv_heads * keys]: each key, then each value, as a row of the flat cache."""
     mask: Tensor
-    """[requests, 1, queries, keys], to be added to the scores."""
+    """[requests, 1, queries or 1, keys], to be added to the scores."""
 
 
 def pad_batches(
     entries: Entries, block_table: Tensor, positions: Tensor, layout: HeadLayout
 ) -> list[PaddedBatch]:
     """The indices that every layer of a step shares."""
-    lengths = entries.starts + entries.counts
+    lengths = layout.keys_read(entries)
     kinds = np.ceil(np.log2(entries.counts)) * 100 + np.ceil(2 * np.log2(lengths.clip(min=64)))
     batches = []
     for kind in np.unique(kinds):
@@ -45,8 +45,14 @@ def _pad(entries: Entries, table: Tensor, positions: Tensor, layout: HeadLayout)
     rows, _, counts, firsts = (torch.from_numpy(a).to(device).long()[:, None] for a in entries)
     tokens = firsts + torch.arange(int(counts.max()), device=device).minimum(counts - 1)
     seen = positions[tokens].long()
-    key = torch.arange(int(seen.max()) + 1, device=device)
-    mask = torch.where(key <= seen[:, None, :, None], 0.0, -torch.inf).to(layout.dtype)
+    if not layout.causal:
+        seen = torch.full_like(seen[:, -1:], layout.keys - 1) if layout.keys else seen[:, -1:]
+    oldest = (seen[:, :1] - layout.window + 1).clamp(min=0) if layout.window else 0
+    key = oldest + torch.arange(int((seen - oldest).max()) + 1, device=device)[None]
+    visible = key[:, None] <= seen[:, :, None]
+    if layout.window:
+        visible &= key[:, None] > seen[:, :, None] - layout.window
+    mask = torch.where(visible[:, None], 0.0, -torch.inf).to(layout.dtype)
     key = key.minimum(seen[:, -1:])
     blocks = table[rows, key // layout.block_size].long()
     heads = torch.arange(2 * layout.kv_heads, device=device).view(2, 1, -1, 1)
@@ -56,7 +62,12 @@ def _pad(entries: Entries, table: Tensor, positions: Tensor, layout: HeadLayout)
 
 
 def attend_torch(
-    queries: Tensor, cache: Tensor, out: Tensor, batches: list[PaddedBatch], scale: float
+    queries: Tensor,
+    cache: Tensor,
+    out: Tensor,
+    batches: list[PaddedBatch],
+    scale: float,
+    soft_cap: float = 0.0,
 ) -> None:
     """The arguments are those of `attend_triton`."""
     _, _, kv_heads, _, size = cache.shape
@@ -65,7 +76,9 @@ def attend_torch(
         gathered = cache.view(-1, size).index_select(0, vectors).to(queries.dtype)
         keys, values = gathered.view(2, requests, kv_heads, -1, size)
         q = queries[tokens]
-        if count == 1:  # a group's heads act as the queries of their one KV head
+        if soft_cap:
+            result = _attend_capped(q, keys, values, mask, scale, soft_cap)
+        elif count == 1:  # a group's heads act as the queries of their one KV head
             q = q.view(requests, kv_heads, -1, size)
             result = F.scaled_dot_product_attention(q, keys, values, mask, scale=scale)
         else:
@@ -73,3 +86,15 @@ def attend_torch(
                 q.transpose(1, 2), keys, values, mask, scale=scale, enable_gqa=True
             ).transpose(1, 2)
         out[tokens] = result.reshape(requests, count, -1)
+
+
+def _attend_capped(
+    q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float
+) -> Tensor:
+    """One KV head at a time, to bound the scores. q and the result: [requests, count, heads, _]."""
+    results = []
+    for head, group in enumerate(q.transpose(1, 2).chunk(keys.shape[1], dim=1)):
+        scores = group.float() @ keys[:, head, None].float().mT
+        weights = scores.mul_(scale / cap).tanh_().mul_(cap).add_(mask).softmax(3)
+        results.append(weights.to(q.dtype) @ values[:, head, None])
+    return torch.cat(results, dim=1).transpose(1, 2)

@@ -14,7 +14,7 @@ class Entries(NamedTuple):
 
     rows: np.ndarray
     starts: np.ndarray
-    """Upper bounds of the first positions. They only balance work."""
+    """Upper bounds of the first positions. They only balance work, if attention is causal."""
     counts: np.ndarray
     firsts: np.ndarray
     """Where each request's tokens begin in the batch."""
@@ -27,6 +27,18 @@ class HeadLayout(NamedTuple):
     block_size: int
     dtype: torch.dtype
     cache_dtype: torch.dtype
+    window: int = 0
+    """The keys that a token sees, its own among them; 0 for all."""
+    causal: bool = True
+    """Otherwise a token sees `keys` keys or, if that is 0, up to its request's last in the step."""
+    keys: int = 0
+
+    def keys_read(self, entries: Entries) -> np.ndarray:
+        """For each entry, by all of its tokens together."""
+        if self.keys:
+            return np.full_like(entries.counts, self.keys)
+        before = entries.starts.clip(max=self.window - 1) if self.window else entries.starts
+        return before + entries.counts
 
 
 class WorkPlanner:
@@ -45,6 +57,7 @@ class WorkPlanner:
         self.decode, self.decode_tiles = decode, ceil_div(decode, self.narrow.rows // self.group)
         self.fill = 0 if fixed_order else ceil_div(2 * target.multiprocessors, layout.kv_heads)
         """Items that it takes to occupy the GPU."""
+        self.fields = ITEM_FIELDS + (not layout.causal)
         self.least_part = 64
         """Keys below which a further part costs more than it saves."""
 
@@ -70,14 +83,15 @@ class WorkPlanner:
         )
 
     def plan(self, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
-        """The narrow and the wide items, each [count, ITEM_FIELDS], the longest first."""
+        """The narrow and the wide items, each [count, fields], the longest first."""
         per_tile = self.narrow.rows // self.group
         tiles = -(-entries.counts // per_tile)
         if tiles.sum() <= max(len(tiles), self.fill):
-            return self._split(*_cut(entries, per_tile)), _NO_ITEMS
+            narrow = self._split(*self._cut(entries, per_tile))
+            return narrow, narrow[:0]
         short = tiles <= self.decode_tiles
-        narrow = self._split(*_cut(Entries(*(a[short] for a in entries)), per_tile))
-        wide, _ = _cut(Entries(*(a[~short] for a in entries)), self.wide.rows // self.group)
+        narrow = self._split(*self._cut(Entries(*(a[short] for a in entries)), per_tile))
+        wide, _ = self._cut(Entries(*(a[~short] for a in entries)), self.wide.rows // self.group)
         return narrow, wide
 
     def _split(self, items: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -92,24 +106,24 @@ class WorkPlanner:
         items[:, 3] = _indices_within(parts)
         return items
 
-
-_NO_ITEMS = np.empty((0, ITEM_FIELDS), np.int32)
-
-
-def _cut(entries: Entries, per_tile: int) -> tuple[np.ndarray, np.ndarray]:
-    """Items of at most `per_tile` tokens and their context lengths, the longest first."""
-    rows, starts, counts, firsts = entries
-    if len(counts) and counts.max() > per_tile:
-        tiles = -(-counts // per_tile)
-        offsets = _indices_within(tiles) * per_tile
-        rows, starts, counts, firsts = (a.repeat(tiles) for a in entries)
-        starts, firsts = starts + offsets, firsts + offsets
-        counts = np.minimum(counts - offsets, per_tile)
-    items = np.empty((len(rows), ITEM_FIELDS), np.int32)
-    items[:, 0], items[:, 1], items[:, 2], items[:, 3:] = rows, firsts, counts, (0, 1)
-    lengths = starts + counts
-    order = (-lengths).argsort(kind="stable")
-    return items[order], lengths[order]
+    def _cut(self, entries: Entries, per_tile: int) -> tuple[np.ndarray, np.ndarray]:
+        """Items of at most `per_tile` tokens and the keys that each reads, the longest first."""
+        rows, starts, counts, firsts = entries
+        tiles: np.ndarray | int = 1
+        if len(counts) and counts.max() > per_tile:
+            tiles = per_entry = -(-counts // per_tile)
+            offsets = _indices_within(per_entry) * per_tile
+            rows, starts, counts, firsts = (a.repeat(tiles) for a in entries)
+            starts, firsts = starts + offsets, firsts + offsets
+            counts = np.minimum(counts - offsets, per_tile)
+        items = np.empty((len(rows), self.fields), np.int32)
+        items[:, 0], items[:, 1], items[:, 2], items[:, 3:5] = rows, firsts, counts, (0, 1)
+        if self.layout.causal:
+            lengths = self.layout.keys_read(Entries(rows, starts, counts, firsts))
+        else:
+            items[:, 5] = lengths = self.layout.keys_read(entries).repeat(tiles)
+        order = (-lengths).argsort(kind="stable")
+        return items[order], lengths[order]
 
 
 def _indices_within(sizes: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from hotloop.kernels.attention import ITEM_FIELDS, attend_triton
+from hotloop.kernels.attention import attend_triton
 from hotloop.kernels.attention_torch import attend_torch, pad_batches
 from hotloop.kernels.attention_work import Entries, HeadLayout, WorkPlanner
 from hotloop.protocol.config import EngineConfig
@@ -59,7 +59,11 @@ class TorchAttention:
 
     def bind(self, grid: Grid, positions: Tensor) -> Attend:
         batches = pad_batches(self._entries, self._block_table, positions, self._layout)
-        return lambda queries, cache, out, scale: attend_torch(queries, cache, out, batches, scale)
+
+        def attend(queries: Tensor, cache: Tensor, out: Tensor, scale: float, cap: float) -> None:
+            attend_torch(queries, cache, out, batches, scale, cap)
+
+        return attend
 
 
 class TritonAttention:
@@ -95,7 +99,7 @@ class TritonAttention:
     def lists_shape(planner: WorkPlanner, config: EngineConfig) -> tuple[int, ...]:
         bounds = (config.max_num_batched_tokens, config.max_num_seqs)
         most = max(planner.most_narrow(*bounds), planner.most_wide(*bounds))
-        return 2, -(-most // 16) * 16, ITEM_FIELDS
+        return 2, -(-most // 16) * 16, planner.fields
 
     def graph_grids(self, tokens: int) -> list[Grid]:
         return self._grids[tokens]
@@ -107,7 +111,7 @@ class TritonAttention:
         grid = next(fitting, (len(narrow), len(wide)))
         for table, items, length in ((self._narrow, narrow, grid[0]), (self._wide, wide, grid[1])):
             if length:
-                padded = np.zeros((length, ITEM_FIELDS), np.int32)
+                padded = np.zeros((length, self._planner.fields), np.int32)
                 padded[: len(items)] = items
                 self._tables.write(table, (), padded)
         return grid
@@ -120,8 +124,9 @@ class TritonAttention:
         ]
         launches = [launch for launch in launches if len(launch[0])]
 
-        def attend(queries: Tensor, cache: Tensor, out: Tensor, scale: float) -> None:
+        def attend(queries: Tensor, cache: Tensor, out: Tensor, scale: float, cap: float) -> None:
             for items, tiles, scratch in launches:
-                attend_triton(queries, cache, out, table, positions, items, scale, tiles, scratch)
+                work = (table, positions, items, scale, tiles, scratch)
+                attend_triton(queries, cache, out, *work, planner.layout.window, cap)
 
         return attend

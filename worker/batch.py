@@ -8,8 +8,8 @@ from torch import Tensor
 from hotloop.kernels.rope import HeadTransform, rope_and_cache
 from hotloop.worker.kv_cache import KVCache
 
-Attend = Callable[[Tensor, Tensor, Tensor, float], None]
-"""(queries, one layer's cache, out, scale)"""
+Attend = Callable[[Tensor, Tensor, Tensor, float, float], None]
+"""(queries, one layer's cache, out, scale, soft cap or 0)"""
 
 
 @dataclass(slots=True)
@@ -30,10 +30,23 @@ class Batch:
     received: Tensor | None = None
     """[tokens, hidden_size]: the residual stream from the previous stage of a pipeline."""
 
-    def attend(self, layer: int, qkv: Tensor, transform: HeadTransform, scale: float) -> Tensor:
-        """Cache a layer's keys and values, then attend. Returns [tokens, heads * head_size]."""
+    def attend(
+        self, layer: int, qkv: Tensor, transform: HeadTransform, scale: float, soft_cap: float = 0.0
+    ) -> Tensor:
+        """Cache a layer's keys and values, then attend. Returns [tokens, heads * head_size].
+
+        The layer's KV group says which keys a token sees.
+        """
         group, cache = self.cache.layers[layer]
         queries = rope_and_cache(qkv, cache, self.positions, self.slots[group], transform)
-        out = qkv.new_empty(queries.shape[0], queries.shape[1] * queries.shape[2])
-        self.attention[group](queries, cache, out, scale)
+        return self.read(layer, queries, scale, soft_cap)
+
+    def read(self, layer: int, queries: Tensor, scale: float, soft_cap: float = 0.0) -> Tensor:
+        """Attend to what `layer` has cached, and write nothing.
+
+        queries: [tokens, heads, head_size], with each token's heads side by side in memory.
+        """
+        group, cache = self.cache.layers[layer]
+        out = queries.new_empty(queries.shape[0], queries.shape[1] * queries.shape[2])
+        self.attention[group](queries, cache, out, scale, soft_cap)
         return out

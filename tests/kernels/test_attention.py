@@ -20,8 +20,8 @@ LONG_DECODE = [(20_000 if ON_GPU else 900, 1), (3, 2)]
 class Step:
     """A batch whose keys and values are in a shuffled, poisoned cache."""
 
-    def __init__(self, requests, layout):
-        self.layout, size = layout, layout.block_size
+    def __init__(self, requests, layout, soft_cap=0.0):
+        self.layout, self.soft_cap, size = layout, soft_cap, layout.block_size
         starts, counts = np.array(requests, dtype=np.int32).T
         rows = np.arange(len(requests), dtype=np.int32)[::-1].copy()
         self.entries = Entries(rows, starts, counts, counts.cumsum() - counts)
@@ -29,15 +29,19 @@ class Step:
         self.queries = normal(counts.sum(), layout.heads + 2, layout.size, dtype=layout.dtype)[
             :, 2:
         ]
-        width = -(-int((starts + counts).max()) // size // 16) * 16 + 16
+        lengths = np.full_like(starts, layout.keys) if layout.keys else starts + counts
+        width = -(-int(lengths.max()) // size // 16) * 16 + 16
         self.table = ints(torch.randperm(len(rows) * width).view(-1, width))
         shape = (self.table.numel(), 2, layout.kv_heads, size, layout.size)
         cache = torch.full(shape, torch.nan, device=DEVICE)
         self.contexts = []
-        for row, length in zip(rows, starts + counts, strict=True):
+        for row, start, length in zip(rows, starts, lengths, strict=True):
             at = torch.arange(length, device=DEVICE)
             context = normal(length, 2, layout.kv_heads, layout.size).to(layout.cache_dtype).float()
             cache[self.table[row, at // size], :, :, at % size] = context
+            if layout.window:
+                gone = at[: max(start - layout.window + 1, 0)]
+                cache[self.table[row, gone // size], :, :, gone % size] = torch.nan
             self.contexts.append(context)
         self.cache = cache.to(layout.cache_dtype)
 
@@ -50,21 +54,24 @@ class Step:
             keys, values = context.repeat_interleave(group, dim=2).unbind(1)
             tokens = slice(first, first + count)
             scores = torch.einsum("qhd,khd->hqk", self.queries[tokens].float(), keys) * 0.2
-            future = torch.arange(len(keys), device=DEVICE) > self.positions[tokens, None]
-            weights = scores.masked_fill(future, -torch.inf).softmax(2)
+            if self.soft_cap:
+                scores = self.soft_cap * torch.tanh(scores / self.soft_cap)
+            age = self.positions[tokens, None] - torch.arange(len(keys), device=DEVICE)
+            hidden = (age < 0) | (age >= (self.layout.window or 2**30))
+            weights = scores.masked_fill(hidden & self.layout.causal, -torch.inf).softmax(2)
             results.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
         return torch.cat(results)
 
     def by_torch(self):
         out = self.blank()
         batches = pad_batches(self.entries, self.table, self.positions, self.layout)
-        attend_torch(self.queries, self.cache, out, batches, 0.2)
+        attend_torch(self.queries, self.cache, out, batches, 0.2, self.soft_cap)
         return out
 
     def by_triton(self, fixed_order=False, **wide_tiles):
         planner = WorkPlanner(self.layout, runtime.target_of(DEVICE), fixed_order)
         narrow, wide = planner.plan(self.entries)
-        scratch = planner.scratch(DEVICE)
+        scratch, options = planner.scratch(DEVICE), (self.layout.window, self.soft_cap)
         launches = [
             (narrow, planner.narrow, scratch),
             (wide, planner.wide._replace(**wide_tiles), None),
@@ -74,7 +81,7 @@ class Step:
             for items, tiles, parts in launches:
                 padded = ints(np.concatenate([items, np.zeros((1, items.shape[1]))]))
                 arguments = (self.table, self.positions, padded, 0.2, tiles, parts)
-                attend_triton(self.queries, self.cache, out, *arguments)
+                attend_triton(self.queries, self.cache, out, *arguments, *options)
         assert scratch is None or not scratch.arrivals.any()
         return out
 
@@ -120,6 +127,35 @@ def test_tiles_loaded_through_descriptors_match_torch(dtype):
 
 def test_fixed_order_matches_torch(dtype):
     check(Step(MIXED, HeadLayout(4, 1, 128, 64, dtype, dtype)), fixed_order=True)
+
+
+@pytest.mark.parametrize(
+    ("window", "block_size", "options"),
+    [(1, 16, {}), (37, 4, {}), (200, 64, {"tma": True, "keys": 32}), (100, 64, {"fixed_order": 1})],
+)
+def test_a_window_matches_torch_and_reads_nothing_behind_it(window, block_size, options):
+    layout = HeadLayout(2, 1, 16, block_size, torch.float16, torch.float16, window)
+    check(Step([(0, 1), (130, 3), (0, 70), (333, 100), (600, 1)], layout), **options)
+
+
+def test_a_windowed_decode_is_split_by_its_window_and_not_by_its_context():
+    layout = HeadLayout(2, 1, 16, 64, torch.float32, torch.float32, window=300)
+    step = Step([(2000, 1)], layout)
+    narrow, _ = WorkPlanner(layout, runtime.target_of(DEVICE)).plan(step.entries)
+    assert 1 < len(narrow) <= 5
+    check(step)
+
+
+def test_soft_capped_scores_match_torch():
+    layout = HeadLayout(4, 2, 16, 16, torch.float32, torch.float32, window=90)
+    check(Step([(70, 1), (61, 70)], layout, soft_cap=0.7))
+
+
+@pytest.mark.parametrize("keys", [0, 300])
+@pytest.mark.parametrize("requests", [[(0, 1), (0, 3), (0, 150), (0, 64)], [(5, 1)]])
+def test_attention_that_is_not_causal_matches_torch(requests, keys):
+    layout = HeadLayout(2, 2, 16, 16, torch.float32, torch.float32, causal=False, keys=keys)
+    check(Step(requests, layout))
 
 
 def test_an_fp8_cache_matches_torch(dtype):
