@@ -1,10 +1,12 @@
 """Sizes the KV cache from what a worker measured, and fits the context to it."""
 
+import bisect
 import math
 
 from msgspec.structs import replace
 
 from hotloop.core.executor.base import Report
+from hotloop.core.kv_policies import policies_of
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig, MemoryReport
 from hotloop.protocol.errors import ConfigError, InsufficientMemoryError, in_units
@@ -59,10 +61,13 @@ def size_cache(
         )
     if context < config.max_model_len:
         report(f"The context is limited to {context:,} tokens, the most that the KV cache holds")
+    tokens = num_blocks * config.block_size
+    if len(config.kv_groups) > 1 or config.kv_groups[0].kind != "full":
+        tokens = num_blocks * context // blocks  # as requests that fill the context
     report(
         f"Memory plan: weights {in_units(memory.weights)}, working memory "
         f"{in_units(memory.working)}, KV cache {in_units(num_blocks * memory.block)} "
-        f"({num_blocks * config.block_size:,} tokens; context {context:,})"
+        f"({tokens:,} tokens; context {context:,})"
     )
     return replace(config, num_blocks=num_blocks, max_model_len=context, memory=memory)
 
@@ -88,9 +93,10 @@ def _fit_context(args: EngineArgs, config: EngineConfig, num_blocks: int) -> int
     if args.max_model_len not in (None, -1):
         return config.max_model_len
     stride = math.lcm(*(group.block_size for group in config.kv_groups))
-    fits = num_blocks // _blocks_for(config, stride) * stride
+    lengths = range(stride, config.max_model_len + stride, stride)
+    fits = bisect.bisect_right(lengths, num_blocks, key=lambda n: _blocks_for(config, n)) * stride
     return min(config.max_model_len, max(fits, stride, 2))
 
 
 def _blocks_for(config: EngineConfig, tokens: int) -> int:
-    return sum(math.ceil(tokens / group.block_size) for group in config.kv_groups)
+    return sum(policy.most_held(0, tokens) for policy in policies_of(config))

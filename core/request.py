@@ -94,7 +94,9 @@ class Run:
     scored: int = 0
     """Prompt logprobs delivered or in flight."""
     blocks: list[list[int]] = field(default_factory=list)
-    """One block table for each KV group."""
+    """One block table for each KV group, with NO_BLOCK for what a window has left behind."""
+    slides_at: int = 0
+    """The position before which no window leaves another block behind."""
     capacity: int = 0
     """Tokens that `blocks` has room for."""
     published: int = 0

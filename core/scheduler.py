@@ -66,6 +66,7 @@ class Scheduler:
     def plan(self) -> Batch | None:
         """The next step's batch, or None if nothing can run until a step in flight settles."""
         batch = Batch(self.config.max_num_batched_tokens)
+        self.kv.slide(self.running)
         self._yield_to_urgent()
         preemptions = self.totals.preemptions
         self._continue_running(batch)

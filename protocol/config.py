@@ -70,9 +70,15 @@ class ModelInfo(msgspec.Struct, frozen=True):
 class KVGroup(msgspec.Struct, frozen=True):
     """Layers that share a block table. All groups draw their blocks from one pool."""
 
-    kind: Literal["full"]
+    kind: Literal["full", "window", "cross"]
+    """Which blocks a request holds: see `core.kv_policies`. The first group is never "cross"."""
     layers: tuple[int, ...]
     block_size: int
+    window: int = 0
+    """The keys that a token sees, its own among them; 0 for all."""
+    causal: bool = True
+    """Otherwise a token sees `keys` keys or, if that is 0, up to its request's last in the step."""
+    keys: int = 0
 
 
 class MemoryReport(msgspec.Struct, frozen=True):

@@ -41,7 +41,10 @@ def head_layouts(config: EngineConfig, shape: Shape) -> list[HeadLayout]:
     dtype = model_dtype(config)
     types = (dtype, dtype if config.kv_cache_dtype == "auto" else FP8)
     heads = (shape.heads, shape.kv_heads, shape.head_size)
-    return [HeadLayout(*heads, group.block_size, *types) for group in config.kv_groups]
+    return [
+        HeadLayout(*heads, group.block_size, *types, group.window, group.causal, group.keys)
+        for group in config.kv_groups
+    ]
 
 
 class Pass:

@@ -21,7 +21,7 @@ def row_shapes(config: EngineConfig) -> dict[str, tuple[int, ...]]:
         return math.ceil(width / 16) * 16
 
     rows = config.max_num_seqs + 1
-    blocks = config.max_model_len / min(group.block_size for group in config.kv_groups)
+    blocks = max(max(config.max_model_len, x.keys) / x.block_size for x in config.kv_groups)
     return {
         "tokens": (rows, stride(config.max_model_len)),
         "computed": (rows,),

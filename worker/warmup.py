@@ -29,7 +29,7 @@ def made_up_step(config: EngineConfig, counts: list[int], demanding: bool = Fals
             plan.proposing.append(row)
             length += plan.depth
         for group, kind in enumerate(config.kv_groups):
-            blocks = [0] * math.ceil(length / kind.block_size)
+            blocks = [0] * math.ceil((kind.keys or length) / kind.block_size)
             plan.block_writes.append(BlockWrite(group, row, 0, blocks))
     if demanding and counts[0] > 1:
         plan.prompt_scores.append(
