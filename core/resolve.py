@@ -2,6 +2,7 @@
 
 from hotloop.core.connectors.settings import resolve_connectors
 from hotloop.core.executor.base import Report
+from hotloop.core.kv_groups import with_windows
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import (
     DeviceInfo,
@@ -60,7 +61,7 @@ def resolve_config(
     block_size = args.block_size or (64 if gpu else 16)
     vocab = model.vocab_size
     kv_transfer, offloading_bytes = resolve_connectors(args)
-    return EngineConfig(
+    config = EngineConfig(
         model=model,
         device=device,
         dtype=dtype,
@@ -91,6 +92,7 @@ def resolve_config(
         data_parallel_size=args.data_parallel_size,
         log_interval=None if args.disable_log_stats else args.stats_interval,
     )
+    return with_windows(config, report)
 
 
 def _lora(args: EngineArgs) -> LoRAConfig | None:
@@ -141,17 +143,12 @@ def _dtype(args: EngineArgs, model: ModelInfo, gpu: bool) -> DTypeName:
 
 def _context(args: EngineArgs, model: ModelInfo, report: Report) -> int:
     """The context before memory is considered."""
-    window, asked = model.sliding_window, args.max_model_len
+    asked, usual = args.max_model_len, model.usual_context
+    if asked is None and usual:
+        report(f"The context is {usual:,} tokens; max_model_len may be {model.max_positions:,}")
+        return usual
     if asked is None or asked == -1:
-        if window and window < model.max_positions:
-            report(f"The context is limited to the model's sliding window of {window:,} tokens")
-            return window
         return model.max_positions
-    if window and asked > window:
-        raise ConfigError(
-            f"max_model_len={asked} is longer than the model's sliding window of {window} tokens, "
-            f"and sliding-window attention is not supported; use max_model_len={window} or less"
-        )
     if asked > model.max_positions:
         raise ConfigError(
             f"max_model_len={asked} is longer than the {model.max_positions} positions that "

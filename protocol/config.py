@@ -53,7 +53,12 @@ class ModelInfo(msgspec.Struct, frozen=True):
     num_layers: int
     max_positions: int
     """The longest context that the position encoding covers."""
-    sliding_window: int | None = None
+    usual_context: int | None = None
+    """The default context, if a longer one changes the results of short requests too."""
+    windows: tuple[int, ...] = ()
+    """Each layer's sliding window, 0 for full attention; empty if none has one."""
+    kv_sources: tuple[int, ...] = ()
+    """For each layer, the one whose keys and values it reads; empty if all read their own."""
     dtype: str | None = None
     """The type that the weights were saved in."""
     eos_token_ids: tuple[int, ...] = ()

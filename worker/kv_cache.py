@@ -17,8 +17,12 @@ class KVCache:
         layouts: list[HeadLayout],
         num_blocks: int,
         arenas: Arenas,
+        one_table: bool = False,
     ) -> None:
-        planes = max(len(group.layers) for group in groups)
+        """one_table: the groups hold the same blocks, so each layer needs a plane of its own."""
+        sizes = [len(group.layers) for group in groups]
+        planes = sum(sizes) if one_table else max(sizes)
+        firsts = [sum(sizes[:index]) if one_table else 0 for index in range(len(groups))]
         (page,) = {2 * heads.kv_heads * heads.block_size * heads.size for heads in layouts}
         plane = torch.empty(num_blocks, page, dtype=layouts[0].cache_dtype, device="meta")
         pool = arenas.carve([plane] * planes, "the KV cache", "kv_cache")
@@ -31,6 +35,6 @@ class KVCache:
         self.layers: dict[int, tuple[int, Tensor]] = {
             layer: (index, memory.view(num_blocks, 2, heads.kv_heads, heads.block_size, heads.size))
             for index, (group, heads) in enumerate(zip(groups, layouts, strict=True))
-            for layer, memory in zip(group.layers, pool, strict=False)
+            for layer, memory in zip(group.layers, pool[firsts[index] :], strict=False)
         }
         """Each layer's group, and its [blocks, 2, kv_heads, block_size, head_size] cache."""

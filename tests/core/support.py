@@ -50,10 +50,14 @@ def score(tokens, position):
 class FakeDevice:
     """An executor. Each KV slot records whose prefix it holds, and every read is checked."""
 
-    def __init__(self, kind="cpu", total=2**30, memory=None, max_positions=256, accuracy=0.7):
+    def __init__(
+        self, kind="cpu", total=2**30, memory=None, max_positions=256, accuracy=0.7, windows=()
+    ):
         self.info = DeviceInfo(kind, "a fake device", total)
         self.memory = memory or MemoryReport(weights=0, working=0, available=total, block=1)
-        self.model = ModelInfo("fake", "", {}, VOCAB, num_layers=4, max_positions=max_positions)
+        self.model = ModelInfo(
+            "fake", "", {}, VOCAB, len(windows) or 4, max_positions, windows=windows
+        )
         self.accuracy, self._luck = accuracy, random.Random(0)
         """Of its drafts."""
         self.weights = 0
@@ -78,17 +82,18 @@ class FakeDevice:
         assert len(set(plan.rows)) == len(plan.rows)
         assert min(plan.counts) > 0 and sum(plan.counts) <= self.config.max_num_batched_tokens
         self._update(plan)
-        writes = []
+        writes, firsts = [], {}
         for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
             state = self.rows[row]
             assert start == state.computed or (self.config.speculation and start > state.computed)
+            firsts[row] = state.computed
             state.computed += count
             assert state.computed <= len(state.tokens)
-            writes += self._contents(row, state.computed - count)
+            writes += self._contents(row, firsts[row])
         assert len(dict(writes)) == len(writes), "two rows write one slot"
         self.slots.update(writes)
         for row in plan.rows:
-            for slot, expected in self._contents(row, 0):
+            for slot, expected in self._contents(row, firsts[row], reading=True):
                 assert self.slots.get(slot) == expected, f"row {row} reads the wrong KV in {slot}"
 
     def sample(self, masks):
@@ -161,11 +166,13 @@ class FakeDevice:
                 cells.append((write.row, write.group, index))
         assert len(set(cells)) == len(cells)
 
-    def _contents(self, row, start):
+    def _contents(self, row, start, reading=False):
+        """The slots that a row's tokens from `start` on write, or else read."""
         state = self.rows[row]
         prefixes = digests(state.tokens[: state.computed])
         for number, group in enumerate(self.config.kv_groups):
-            for position in range(start, state.computed):
+            oldest = max(start - group.window + 1, 0) if group.window else 0
+            for position in range(oldest if reading else start, state.computed):
                 index, offset = divmod(position, group.block_size)
                 content = (number, self.weights, SALTS[state.seed % 3], prefixes[position])
                 yield (self.tables[row][number, index], offset), content

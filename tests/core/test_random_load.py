@@ -36,10 +36,10 @@ def random_request(rng, stems, harness):
     }
 
 
-def play(rng, **arguments):
+def play(rng, windows=(), **arguments):
     budget = rng.choice([1, 3, 8, 17, 64])
     harness = Harness(
-        FakeDevice(max_positions=56),
+        FakeDevice(max_positions=56, windows=windows),
         block_size=rng.choice([1, 2, 4, 8]),
         num_gpu_blocks_override=rng.randint(12, 40),
         max_num_seqs=rng.randint(1, min(8, budget)),
@@ -135,3 +135,22 @@ def test_a_pipeline_changes_no_token_and_leaks_nothing(speculation):
             speculative_config=speculation,
         )
     assert min(seen["preemptions"], seen["cached"]) > 100
+
+
+@pytest.mark.parametrize("method", [None, "ngram", "eagle"])
+def test_sliding_windows_change_no_token_and_leak_nothing(method):
+    seen = Counter()
+    for seed in range(60):
+        rng = random.Random(seed)
+        near, far = rng.choice([1, 2, 5, 8]), rng.choice([9, 16, 23])
+        drafts = {"method": method, "num_speculative_tokens": rng.randint(1, 5), "adaptive": False}
+        seen += play(
+            rng,
+            windows=rng.choice([(near,) * 4, (far, 0) * 2, (near, near, 0), (near, far, 0)]),
+            async_scheduling=rng.random() < 0.7,
+            scheduling_policy=rng.choice(["fcfs", "priority"]),
+            second_block_size=rng.choice([None, None, 2]),
+            pipeline_parallel_size=rng.choice([1, 1, 2, 3]),
+            speculative_config=method and drafts,
+        )
+    assert min(seen["preemptions"], seen["cached"]) > 50

@@ -4,7 +4,6 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from hotloop import ConfigError
 from tests.client.support import assert_idle
 from tests.engine.support import (
     assert_greedy,
@@ -86,25 +85,6 @@ def test_sixteen_samples_prefill_their_prompt_once(llm, reference):
     assert {tuple(sample.token_ids) for sample in output.outputs} == {
         tuple(output.outputs[0].token_ids)
     }
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [("mistral", {}), ("qwen2", {"use_sliding_window": True, "max_window_layers": 1})],
-)
-def test_a_sliding_window_caps_the_context_and_refuses_a_longer_one(family, settings, tmp_path):
-    model = save_tiny(tmp_path, family, sliding_window=48, **settings)
-    with start(model) as llm:
-        assert llm.config.max_model_len == 48
-        assert_greedy(load_reference(model), generate(llm, [random_ids(40)], 20, logprobs=3))
-    with pytest.raises(ConfigError, match=r"max_model_len=49 .* sliding window of 48"):
-        start(model, max_model_len=49)
-
-
-def test_a_window_that_is_switched_off_caps_nothing(tmp_path):
-    model = save_tiny(tmp_path, "qwen2")
-    with start(model, hf_overrides={"sliding_window": 48}) as llm:
-        assert llm.config.max_model_len == 512
 
 
 def test_the_callers_default_dtype_changes_nothing(tmp_path):

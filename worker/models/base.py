@@ -40,7 +40,10 @@ class Shape(NamedTuple):
     head_size: int
     max_positions: int
     tied: bool
-    sliding_window: int | None = None
+    usual_context: int | None = None
+    windows: tuple[int, ...] = ()
+    kv_sources: tuple[int, ...] = ()
+    """These three are as in `ModelInfo`."""
 
     def checked(self) -> "Shape":
         if self.heads % self.kv_heads:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hotloop.kernels.operands import Stream
 from hotloop.kernels.rope import HeadTransform
+from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import CausalLM, DecoderLayer, Positive, Shape, Size, parse
 from hotloop.worker.models.layers import Linear, Normalization, by_inputs, by_outputs
@@ -34,6 +35,17 @@ class Settings(msgspec.Struct):
     use_sliding_window: bool = False
     max_window_layers: int = 28
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def slides(self, layer: int, otherwise: bool) -> bool:
+        """What `layer_types` says, if it is given."""
+        if self.layer_types is None:
+            return otherwise
+        if len(self.layer_types) < self.num_hidden_layers:
+            raise CheckpointError(
+                f"config.json: layer_types has {len(self.layer_types)} entries, but "
+                f"num_hidden_layers is {self.num_hidden_layers}"
+            )
+        return self.layer_types[layer] == "sliding_attention"
 
 
 class Blueprint(NamedTuple):
@@ -139,11 +151,18 @@ class Llama(CausalLM):
             head_size=settings.head_dim or settings.hidden_size // settings.num_attention_heads,
             max_positions=read_rope(hf_config, settings.max_position_embeddings).max_positions,
             tied=settings.tie_word_embeddings,
-            sliding_window=settings.sliding_window if cls.has_window(settings) else None,
+            windows=cls.windows(settings),
         ).checked()
 
-    @staticmethod
-    def has_window(settings: Settings) -> bool:
+    @classmethod
+    def windows(cls, settings: Settings) -> tuple[int, ...]:
+        layers, size = range(settings.num_hidden_layers), settings.sliding_window or 0
+        windows = tuple(size if size and cls.slides(settings, layer) else 0 for layer in layers)
+        return windows if any(windows) else ()
+
+    @classmethod
+    def slides(cls, settings: Settings, layer: int) -> bool:
+        """Whether a layer attends only within `sliding_window`."""
         return False
 
 
@@ -156,9 +175,9 @@ class Mistral(Llama):
     }
     fixed: ClassVar = {"attention_bias": False, "mlp_bias": False}
 
-    @staticmethod
-    def has_window(settings: Settings) -> bool:
-        return True
+    @classmethod
+    def slides(cls, settings: Settings, layer: int) -> bool:
+        return settings.slides(layer, otherwise=True)
 
 
 class Qwen2(Llama):
@@ -171,13 +190,10 @@ class Qwen2(Llama):
     fixed: ClassVar = Mistral.fixed
     qkv_bias = True
 
-    @staticmethod
-    def has_window(settings: Settings) -> bool:
-        if settings.layer_types is not None:
-            return settings.use_sliding_window and "sliding_attention" in settings.layer_types
-        return (
-            settings.use_sliding_window and settings.max_window_layers < settings.num_hidden_layers
-        )
+    @classmethod
+    def slides(cls, settings: Settings, layer: int) -> bool:
+        late = layer >= settings.max_window_layers
+        return settings.use_sliding_window and settings.slides(layer, otherwise=late)
 
 
 class Qwen3(Qwen2):

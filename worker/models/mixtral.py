@@ -123,8 +123,8 @@ class Qwen3Moe(Sparse, Qwen3):
         inner = found.moe_intermediate_size
         return Mixture(experts, found.num_experts_per_tok, inner, found.norm_topk_prob)
 
-    @staticmethod
-    def has_window(settings: Settings) -> bool:
+    @classmethod
+    def slides(cls, settings: Settings, layer: int) -> bool:
         return settings.use_sliding_window
 
 

@@ -14,6 +14,7 @@ from hotloop.worker.arena import Arenas
 from hotloop.worker.graphs import Graphs
 from hotloop.worker.kv_cache import KVCache
 from hotloop.worker.logprobs import download
+from hotloop.worker.models.base import Shape
 from hotloop.worker.passes import BatchSize, Pass, head_layouts
 from hotloop.worker.sampler import SLICE
 from hotloop.worker.speculation.drafter import Drafter, Verified
@@ -21,6 +22,15 @@ from hotloop.worker.speculation.models.base import DraftModel
 
 _MOST_IN_A_GRAPH = 256
 """Requests. More than this seldom gain from drafts."""
+
+
+def _own_groups(shape: Shape | None, block_size: int) -> tuple[KVGroup, ...]:
+    """One for each of the drafter's windows. All follow the target's first block table."""
+    windows = (shape.windows or (0,) * shape.num_layers)[: shape.num_layers] if shape else (0,)
+    return tuple(
+        KVGroup("full", tuple(n for n, own in enumerate(windows) if own == size), block_size, size)
+        for size in sorted(set(windows))
+    )
 
 
 class NetworkDrafter(Drafter):
@@ -33,10 +43,14 @@ class NetworkDrafter(Drafter):
     def __init__(
         self, config: EngineConfig, model: DraftModel, step: Verified, arenas: Arenas
     ) -> None:
+        config = replace(config, kv_groups=_own_groups(model.attention, config.block_size))
         self._config, self._model, self._step, self._arenas = config, model, step, arenas
         self._lag = int(model.reads_target)
-        self._layouts = head_layouts(config, model.attention)[:1] if model.attention else []
+        self._layouts = head_layouts(config, model.attention) if model.attention else []
         state, requests = step.inputs.rows.state, config.max_num_seqs
+        state = state._replace(
+            block_tables=state.block_tables[:1].expand(len(config.kv_groups), -1, -1)
+        )
         most = step.inputs.graph_size(requests) or requests
         shapes: dict[str, tuple[int, ...]] = {"rows": (most,), "lasts": (most,)}
         shared = (self._layouts, arenas.device, shapes)
@@ -56,11 +70,11 @@ class NetworkDrafter(Drafter):
         self._drawn = torch.zeros_like(self._rows)
 
     def allocate_caches(self, num_blocks: int, target: KVCache) -> list[KVCache]:
-        if not (shape := self._model.attention):
+        if not self._model.attention:
             self._cache = target  # a batch needs one, but nothing reads it
             return []
-        group = KVGroup("full", tuple(range(shape.num_layers)), self._config.block_size)
-        self._cache = KVCache((group,), self._layouts, num_blocks, self._arenas)
+        groups = self._config.kv_groups
+        self._cache = KVCache(groups, self._layouts, num_blocks, self._arenas, one_table=True)
         return [self._cache]
 
     def graph_functions(self) -> dict[Hashable, Callable[[], object]]:
