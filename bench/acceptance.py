@@ -60,7 +60,7 @@ def generate(llm: LLM, prompts: tuple[str, ...], temperature: float, tokens: int
 
 def counters(llm: LLM) -> list[int]:
     values = {m.name: m.value for m in llm.get_metrics() if isinstance(m, Counter)}
-    return [values[f"{PREFIX}spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft")]
+    return [int(values[f"{PREFIX}spec_decode_num_{kind}_tokens"]) for kind in ("accepted", "draft")]
 
 
 def measure(llm: LLM, plain: LLM, *workload: Any) -> list[str]:

@@ -44,7 +44,7 @@ def measure(shape: Shape, speculation: dict[str, Any] | None, output: int, repea
 
         def counts() -> list[int]:
             found = {m.name: m.value for m in llm.get_metrics("") if isinstance(m, Counter)}
-            return [found.get(f"spec_decode_num_{x}_tokens", 0) for x in ("draft", "accepted")]
+            return [int(found.get(f"spec_decode_num_{x}_tokens", 0)) for x in ("draft", "accepted")]
 
         seconds(output)
         before = counts()

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hotloop.client.media.reader import MediaReader
 from hotloop.client.options import Options
 from hotloop.client.outputs import RequestMetrics
 from hotloop.client.prompts import Prompt, Tokenization, read_prompts
@@ -28,6 +29,7 @@ class RequestBuilder:
     def __init__(self, args: EngineArgs, config: EngineConfig, tokenizer: Tokenizer | None) -> None:
         self._config = config
         self._tokenizer = tokenizer
+        self.media = MediaReader(args, config, tokenizer)
         self._stream_interval = args.stream_interval
         self._random = random.Random(args.seed)
         self._core_ids = itertools.count()
@@ -51,7 +53,7 @@ class RequestBuilder:
         self, prompts: Sequence[Any], tokenization_kwargs: Mapping[str, Any] | None
     ) -> list[Prompt | InvalidRequestError]:
         tokenization = Tokenization.of(tokenization_kwargs, self._config.max_model_len)
-        return read_prompts(prompts, self._tokenizer, tokenization)
+        return read_prompts(prompts, self._tokenizer, tokenization, self.media)
 
     def prompt(self, prompt: Any, tokenization_kwargs: Mapping[str, Any] | None) -> Prompt:
         (result,) = self.prompts([prompt], tokenization_kwargs)
@@ -85,6 +87,7 @@ class RequestBuilder:
             arrival_time=time.time() if arrival_time is None else arrival_time,
             cache_salt=prompt.cache_salt,
             grammar=options.grammar,
+            media=prompt.media,
             adapter=adapter,
         )
         validate.check_request(first, self._config)

@@ -17,6 +17,7 @@ from hotloop.client.control.base import Blocking
 from hotloop.client.control.experts import ExpertCalls
 from hotloop.client.control.extend import ExtendCalls
 from hotloop.client.control.live import LiveCalls
+from hotloop.client.control.media import MediaCalls
 from hotloop.client.fleet import calls
 from hotloop.client.fleet.introduction import load_tokenizer
 from hotloop.client.prompts import TokensPrompt
@@ -60,7 +61,7 @@ class Attachment:
     trust_remote_code: bool
 
 
-class Frontend(AdapterCalls, LiveCalls, ExtendCalls, ExpertCalls):
+class Frontend(AdapterCalls, LiveCalls, ExtendCalls, ExpertCalls, MediaCalls):
     engine_args: EngineArgs
     """The arguments that the engine was started with."""
 

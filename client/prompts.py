@@ -2,20 +2,25 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
 
+from hotloop.client.media.reader import MediaReader
 from hotloop.client.text.tokenizer import Tokenizer
 from hotloop.protocol import validate
 from hotloop.protocol.errors import InvalidRequestError
+from hotloop.protocol.media import MediaItem
 
 
 class TextPrompt(TypedDict):
     prompt: str
     cache_salt: NotRequired[str]
     """Only requests with the same salt share cached prefixes."""
+    multi_modal_data: NotRequired[dict[str, Any]]
+    """By modality, such as "image": one item or a list of them."""
+    mm_processor_kwargs: NotRequired[dict[str, Any]]
 
 
 class TokensPrompt(TypedDict):
@@ -23,11 +28,14 @@ class TokensPrompt(TypedDict):
     prompt: NotRequired[str]
     """The text that the ids came from. It is only handed back, in `RequestOutput.prompt`."""
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, Any]]
+    mm_processor_kwargs: NotRequired[dict[str, Any]]
 
 
 PromptType = str | TextPrompt | TokensPrompt | list[int]
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", *_MEDIA_KEYS)
 _TOKENIZATION_KEYS = ("add_special_tokens", "truncation", "max_length", "truncate_prompt_tokens")
 
 
@@ -36,6 +44,7 @@ class Prompt:
     text: str | None
     token_ids: np.ndarray
     cache_salt: str | None
+    media: list[MediaItem] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -80,8 +89,12 @@ def text_of(prompt: Any) -> str | None:
     return text if isinstance(text, str) else None
 
 
+def has_media(prompt: Any) -> bool:
+    return isinstance(prompt, Mapping) and any(prompt.get(key) is not None for key in _MEDIA_KEYS)
+
+
 def read_prompts(
-    prompts: Sequence[Any], tokenizer: Tokenizer | None, options: Tokenization
+    prompts: Sequence[Any], tokenizer: Tokenizer | None, options: Tokenization, media: MediaReader
 ) -> list[Prompt | InvalidRequestError]:
     """Token ids for each prompt, or the reason that it has none. Texts are tokenized together."""
     results: list[Prompt | InvalidRequestError] = []
@@ -100,11 +113,29 @@ def read_prompts(
         batch = tokenizer.encode(texts, options.add_special_tokens is not False, options.max_length)
         for (prompt, _), token_ids in zip(untokenized, batch, strict=True):
             prompt.token_ids = _truncate(np.array(token_ids, np.int32), options)
+    for index, (given, result) in enumerate(zip(prompts, results, strict=True)):
+        if isinstance(result, Prompt) and has_media(given):
+            try:
+                _add_media(result, given, options, media)
+            except InvalidRequestError as error:
+                results[index] = error
     return results
+
+
+def _add_media(
+    prompt: Prompt, given: Mapping[str, Any], options: Tokenization, media: MediaReader
+) -> None:
+    prompt.token_ids, prompt.media = media.read(prompt.token_ids, *map(given.get, _MEDIA_KEYS))
+    if len(_truncate(prompt.token_ids, options)) < len(prompt.token_ids):
+        raise _bad_tokenization(
+            f"a prompt cannot be truncated once it has media; it has {len(prompt.token_ids)} tokens"
+        )
 
 
 def _parse(given: Any, has_tokenizer: bool, options: Tokenization) -> tuple[Prompt, str | None]:
     """The prompt, and its text if that has yet to be tokenized."""
+    if isinstance(given, Prompt):  # the server has prepared it, away from the event loop
+        return given, None
     fields = _fields_of(given)
     text, salt = fields.get("prompt"), fields.get("cache_salt")
     if not isinstance(text, str | None):

@@ -19,6 +19,15 @@ class Batch:
         """With speculation, how many drafts each of the sampled runs has verified."""
         self.proposing: list[Run] = []
         """The owner of each of `plan.proposing`."""
+        self.media: set[bytes] = set()
+        self.media_rows = 0
+        """The digests of the items that it reads, and their rows of the encoder's cache."""
+        self.is_closed = False
+        """Whether the encoder's budget is spent."""
+
+    @property
+    def admits(self) -> bool:
+        return self.budget > 0 and not self.is_closed
 
     def join(self, run: Run) -> None:
         """Send a newly admitted request's state to its row."""
@@ -33,6 +42,7 @@ class Batch:
                 stop_ids=sorted(request.stop_ids),
                 bad_word_ids=request.bad_word_ids,
                 adapter_slot=request.adapter_slot,
+                media=[(item.start, item.data.shape) for item in request.media],
             )
         )
 

@@ -17,7 +17,7 @@ from hotloop.core.request import Request
 from hotloop.core.scheduler import Scheduler
 from hotloop.core.settle import Outbox, settle
 from hotloop.core.stats import StatsLog
-from hotloop.protocol import experts, extend, live, lora, messages, validate
+from hotloop.protocol import experts, extend, live, lora, media, messages, validate
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import EngineUnavailableError, ErrorInfo, InvalidRequestError
 
@@ -159,6 +159,8 @@ class EngineCore:
                 self._drop(twin, "abort")  # its client could not tell the two apart
                 raise InvalidRequestError("id", f"{request.id} was sent while already in use")
             validate.check_request(request, self.config)
+            if self.scheduler.encoding:
+                request.media = self.scheduler.encoding.verified(request.media)
             self.adapters.check(request)
             if request.grammar and not self._has_tokenizer:
                 problem = "needs a tokenizer, but the engine has skip_tokenizer_init=True"
@@ -215,6 +217,9 @@ class EngineCore:
                 if is_reset and reset_connector and self.transfers:
                     self.transfers.forget(new_weights=False)
                 reply(is_reset)
+            case media.ResetMediaCache():
+                self.scheduler.reset_media_cache()
+                reply(None)
             case _ if isinstance(operation, lora.Operation):
                 self.adapters.call(operation, reply)
             case _ if isinstance(operation, live.Operation):

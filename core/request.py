@@ -31,6 +31,7 @@ class Request:
         self.id = source.id
         self.params = params
         self.cache_salt = source.cache_salt
+        self.media = source.media
         self.adapter = source.adapter
         self.adapter_slot: int | None = None
         self.adapter_digest = b""
@@ -102,6 +103,12 @@ class Run:
     published: int = 0
     """Leading tokens whose blocks have been offered to the prefix cache."""
     outlook: "Outlook | None" = None
+    has_begun: bool = False
+    """With media, whether it has been in a step."""
     drew: bool = False
     """In a pipeline, whether it has drawn a token that the first stage has to be told."""
     ended: bool = False
+
+    @property
+    def reads_media(self) -> bool:
+        return self.computed < self.request.prompt_len or not self.has_begun

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from hotloop.core.batch import Batch
 from hotloop.core.drafting import Drafting
+from hotloop.core.encoding import Encoding
 from hotloop.core.kv_manager import KVManager, Prefix
 from hotloop.core.metrics import Metrics
 from hotloop.core.pipeline import Pipeline
@@ -26,6 +27,9 @@ class Scheduler:
         self.metrics = Metrics(config.max_model_len)
         self.drafting = Drafting(config, self.kv, self.metrics) if config.speculation else None
         self.pipeline = Pipeline(config.parallel.pipeline) if config.parallel.stages else None
+        self.encoding = Encoding(config) if config.model.media else None
+        if self.encoding:
+            self.metrics.sources.append(self.encoding.measure)
         self.requests: dict[tuple[bytes, int], Request] = {}
         self.waiting = WaitingQueue()
         self.running: list[Run] = []
@@ -86,6 +90,10 @@ class Scheduler:
         self.kv.pool.forget_prefixes()
         return True
 
+    def reset_media_cache(self) -> None:
+        if self.encoding:
+            self.encoding.forget()
+
     def _yield_to_urgent(self) -> None:
         """Preempt requests of a lower priority that keep the first waiting one out."""
         while (
@@ -106,7 +114,7 @@ class Scheduler:
                 self._schedule(run, batch)
 
     def _admit_waiting(self, batch: Batch) -> None:
-        while batch.budget and (request := self.waiting.first()):
+        while batch.admits and (request := self.waiting.first()):
             if (prefix := self._room_for(request)) is None:
                 return
             self._admit(request, prefix, batch)
@@ -137,11 +145,16 @@ class Scheduler:
         """Add as much of a run as the budget allows, preempting for its blocks if need be."""
         start = run.computed
         count = min(run.length - start, batch.budget)
+        encoding = self.encoding if run.request.media and run.reads_media else None
+        if encoding and not (count := encoding.reach(run, count, batch)):
+            return
         while start + count > run.capacity:
             if not self.kv.grow(run, start + count, batch.plan.block_writes):
                 self._preempt_last()
                 if run.ended:
                     return
+        if encoding:
+            encoding.add(run, count, batch)
         batch.add(run, count)
         if count > 1 or start < run.request.prompt_len:
             self.totals.prefill_tokens += count

@@ -23,6 +23,8 @@ def settle(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbo
         if not run.ended:
             run.request.prompt_logprobs += logprobs
 
+    if scheduler.encoding:
+        scheduler.encoding.seconds += result.encoder_seconds
     if scheduler.drafting:
         scheduler.drafting.settle(batch, result)
     kv, metrics, now = scheduler.kv, scheduler.metrics, time.monotonic()

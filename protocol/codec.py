@@ -22,17 +22,21 @@ class Encoder:
 
     def __init__(self) -> None:
         self._arrays: list[bytes] = []
+        self._frames: dict[int, int] = {}
+        """By an array's id, so that the samples of a prompt share one copy of its images."""
         self._encoder = msgspec.msgpack.Encoder(enc_hook=self._set_aside)
 
     def encode(self, message: object) -> list[bytes]:
-        self._arrays = []
+        self._arrays, self._frames = [], {}
         return [self._encoder.encode(message), *self._arrays]
 
     def _set_aside(self, value: object) -> tuple[str, tuple[int, ...], int]:
         if not isinstance(value, np.ndarray) or value.dtype.str not in _ARRAY_TYPES:
             raise TypeError(f"cannot send a {type(value).__name__} to another process")
-        self._arrays.append(value.tobytes())
-        return value.dtype.str, value.shape, len(self._arrays)
+        if id(value) not in self._frames:
+            self._arrays.append(value.tobytes())
+            self._frames[id(value)] = len(self._arrays)
+        return value.dtype.str, value.shape, self._frames[id(value)]
 
 
 class Decoder(Generic[T]):

@@ -13,6 +13,7 @@ from hotloop.protocol.args import (
     SpeculativeConfig,
 )
 from hotloop.protocol.experts import EPLBConfig
+from hotloop.protocol.media import MediaSpec
 from hotloop.protocol.tasks import Task, check_task
 from hotloop.protocol.transfer import KVTransferConfig
 
@@ -65,6 +66,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     sampling_defaults: dict[str, Any] = {}
     """generation_config.json as `SamplingParams` arguments."""
     drafter: DrafterInfo | None = None
+    media: MediaSpec | None = None
     tasks: tuple[Task, ...] = ("generate",)
     """What `get_supported_tasks` returns."""
 
@@ -169,6 +171,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def most_drafts(self) -> int:
         return self.speculation.num_speculative_tokens if self.speculation else 0
+
+    @property
+    def encoder_rows(self) -> int:
+        """Of the encoder's cache: a step's budget, and the item that may take it over that."""
+        return self.max_num_batched_tokens + self.model.media.most_rows if self.model.media else 0
 
     @property
     def offload_slots(self) -> int:

@@ -10,6 +10,7 @@ from hotloop.protocol.codec import Message
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.grammar import Grammar
+from hotloop.protocol.media import MediaItem, ResetMediaCache
 from hotloop.protocol.metrics import Measures
 from hotloop.protocol.params import TokenParams
 
@@ -45,6 +46,8 @@ class NewRequest(msgspec.Struct, omit_defaults=True):
     is_sibling: bool = False
     """Whether it is a further sample of the request before it."""
     grammar: Grammar | None = None
+    media: list[MediaItem] = []
+    """In the order of the tokens that they fill."""
     resumed: int = 0
     """How many of `prompt`'s last tokens are output that an earlier engine generated."""
     adapter: lora.LoRARequest | None = None
@@ -94,7 +97,7 @@ class StopProfile(Message):
 
 
 Profiling = StartProfile | StopProfile
-Operation = (ResetPrefixCache | GetStats | GetMetrics | Profiling) | (
+Operation = (ResetPrefixCache | ResetMediaCache | GetStats | GetMetrics | Profiling) | (
     lora.Operation | live.Operation | extend.Operation | experts.Operation
 )
 """What a client asks of a core."""

@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 
 from hotloop.protocol.errors import ErrorInfo
+from hotloop.protocol.media import Encode, Fill
 from hotloop.protocol.messages import TokenLogprobs
 from hotloop.protocol.params import TokenParams
 from hotloop.protocol.transfer import Transfer
@@ -28,6 +29,8 @@ class Join(msgspec.Struct):
     """Every id that would end the request. They are masked until `min_tokens`."""
     bad_word_ids: list[list[int]]
     adapter_slot: int | None = None
+    media: list[tuple[int, tuple[int, ...]]] = []
+    """Each item's first token, and the shape of its data."""
 
 
 class BlockWrite(msgspec.Struct, array_like=True):
@@ -98,6 +101,8 @@ class StepPlan(msgspec.Struct):
     """No two of them cover the same cell."""
     prompt_scores: list[PromptScore] = []
     feeds: list[Feed] = []
+    encodes: list[Encode] = []
+    fills: list[Fill] = []
     transfer: Transfer | None = None
     pace: Pace | None = None
     """With it, the plan may have no entries: the step is then for the other replicas' sake."""
@@ -131,3 +136,4 @@ class StepResult(msgspec.Struct):
     """One list for each of `plan.proposing`."""
     failures: dict[int, ErrorInfo] = {}
     """By row: why a logits processor left it no token."""
+    encoder_seconds: float = 0.0

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hotloop.protocol import extra_args
+from hotloop.protocol import extra_args, media
 from hotloop.protocol.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -124,6 +124,8 @@ def check_request(request: NewRequest, config: EngineConfig) -> None:
     extra_args.checked_copy(params.extra_args)
     unfinished = min(len(request.prompt), params.max_tokens or len(request.prompt)) - 1
     _integer("resumed", request.resumed, 0, unfinished)
+    given = request.prompt[: len(request.prompt) - request.resumed]
+    media.check_media(request.media, given, config.model.media)
     if params.seed is None:
         raise InvalidRequestError("seed", "a request needs a seed by the time it reaches the core")
     _in_vocabulary("stop_token_ids", params.stop_token_ids, vocab)

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from hotloop.protocol.args import EngineArgs, LoadFormat
 from hotloop.protocol.config import ModelInfo
 from hotloop.protocol.errors import CheckpointError, ConfigError, InvalidRequestError
 from hotloop.protocol.extend import manifest_path
+from hotloop.protocol.media import MediaSpec
 from hotloop.protocol.params import SamplingParams
 from hotloop.worker import fp8_config, models
 from hotloop.worker.models.rotary import override_rope
@@ -85,7 +88,20 @@ def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
         dtype=dtype if isinstance(dtype, str) else None,
         eos_token_ids=tuple(dict.fromkeys(t for t in eos if 0 <= t < shape.vocab_size)),
         sampling_defaults=_sampling_defaults(generation),
+        media=_media(models.family_of(hf_config).describe_media(hf_config), folder, args, remote),
     )
+
+
+def _media(
+    spec: MediaSpec | None, folder: Path, args: EngineArgs, remote: bool
+) -> MediaSpec | None:
+    if spec is None:
+        return None
+    if remote and spec.files:
+        folder = download(args, list(spec.files), quiet=True)
+    files = {name: read_json(folder / name) for name in spec.files if (folder / name).exists()}
+    longest = args.max_model_len if 0 in spec.shape and args.max_model_len != -1 else None
+    return replace(spec, files=files, most_rows=min(spec.most_rows, longest or spec.most_rows))
 
 
 def json_files(model: ModelInfo, dtype: str) -> dict[str, bytes]:
@@ -95,6 +111,7 @@ def json_files(model: ModelInfo, dtype: str) -> dict[str, bytes]:
     generation = {theirs[name]: value for name, value in model.sampling_defaults.items()}
     generation["eos_token_id"] = list(model.eos_token_ids)
     files = {"config.json": config, "generation_config.json": generation}
+    files |= model.media.files if model.media else {}
     return {name: json.dumps(each, indent=2).encode() + b"\n" for name, each in files.items()}
 
 

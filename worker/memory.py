@@ -41,6 +41,9 @@ def measure(runner: Runner, weights: int, held_before: int) -> MemoryReport:
         working = torch.cuda.memory_reserved(device) - held_before - weights + peak
     else:  # an estimate, since a trial would take seconds
         working = 4 * _logit_bytes(runner) + _activation_bytes(runner, tokens)
+        if runner.encoder:
+            rows = runner.encoder.spec.most_rows
+            working += runner.encoder.outputs.nbytes + _activation_bytes(runner, rows)
         available = free_bytes(device) - working
     block = sum(cache.block_bytes for cache in runner.caches)
     most = min(cache.max_blocks for cache in runner.caches)

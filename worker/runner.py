@@ -18,6 +18,7 @@ from hotloop.worker.graphs import Graphs
 from hotloop.worker.inputs import Inputs
 from hotloop.worker.kv_cache import KVCache
 from hotloop.worker.logprobs import Scores, download
+from hotloop.worker.media.encoder import Encoder
 from hotloop.worker.overlay import Overlay
 from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.passes import BatchSize, head_layouts
@@ -36,6 +37,7 @@ class PendingStep:
     """Side by side, they are [proposing, depth]."""
     failures: dict[int, ErrorInfo]
     done: torch.cuda.Event | None
+    encoder_seconds: Callable[[], float] | None = None
 
     def result(self) -> StepResult:
         if self.done:
@@ -50,6 +52,7 @@ class PendingStep:
             ],
             torch.column_stack(self.drafts).clamp(min=0).tolist() if self.drafts else [],
             self.failures,
+            encoder_seconds=self.encoder_seconds() if self.encoder_seconds else 0.0,
         )
 
 
@@ -57,6 +60,7 @@ class Runner:
     draft_share = 0.0
     """As in `MemoryReport`."""
     drafter_bytes = 0
+    encoder: Encoder | None = None
     taps: tuple[int, ...] = ()
     """The layers whose inputs a drafter reads."""
 
@@ -109,6 +113,8 @@ class Runner:
         """Leave the hidden states to sample from in `sampler.hidden`."""
         self._plan, self._prompt_scores = plan, []
         size = self.inputs.stage(plan)
+        if self.encoder:
+            self.encoder.stage(plan, size.tokens)
         variant = self.overlay.stage(plan, size.tokens)
         may_replay = not plan.pace or self.inputs.shared_graph_size(plan.pace)
         if plan.prompt_scores:
@@ -148,7 +154,10 @@ class Runner:
         return []
 
     def _batch(self, size: BatchSize) -> Batch:
-        return self.inputs.batch(size, self.cache)
+        batch = self.inputs.batch(size, self.cache)
+        if self.encoder:
+            self.encoder.attach(batch)
+        return batch
 
     def _forward_eagerly(self, size: BatchSize, variant: Hashable) -> None:
         batch = self._batch(size)

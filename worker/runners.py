@@ -20,4 +20,6 @@ def make_runner(config: EngineConfig, model: CausalLM, arenas: Arenas, ranks: Ra
         kind = SpeculativeStage if config.speculation else Stage
     else:
         kind = SpeculativeRunner if config.speculation else Runner
-    return kind(config, overlay, arenas, ranks)
+    runner = kind(config, overlay, arenas, ranks)
+    runner.encoder = model.make_encoder(runner)
+    return runner

@@ -79,6 +79,8 @@ def peak_bytes(runner: Runner) -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
+    if runner.encoder:
+        runner.encoder.exercise()
     run(runner, largest_step(runner.config))
     if runner.inputs.graph_size(runner.inputs.max_sampled) is None:
         runner.draw(runner.inputs.max_sampled)  # no graph holds its larger slices

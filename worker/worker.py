@@ -101,7 +101,10 @@ class Worker:
     @torch.inference_mode()
     def sample(self, masks: Masks | None) -> PendingStep:
         with self.profiler.label("sample", self._plan):
-            return self.runner.sample(masks)
+            step = self.runner.sample(masks)
+        if self.runner.encoder:
+            step.encoder_seconds = self.runner.encoder.seconds
+        return step
 
     def call(self, operation: WorkerOperation) -> CallResult:
         if isinstance(operation, StartProfile):

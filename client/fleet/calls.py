@@ -11,6 +11,7 @@ from hotloop.client.fleet.dispatch import Seat
 from hotloop.client.transport.base import Transport
 from hotloop.protocol import experts, live, lora
 from hotloop.protocol.errors import EngineUnhealthyError, ErrorInfo
+from hotloop.protocol.media import ResetMediaCache
 from hotloop.protocol.messages import (
     Call,
     CallResult,
@@ -27,7 +28,7 @@ from hotloop.protocol.supervision import Answers, CheckHealth, Order, Refresh
 
 MOST_ATTEMPTS = 3
 
-_UNORDERED = (GetStats | GetMetrics | ResetPrefixCache | Profiling) | (
+_UNORDERED = (GetStats | GetMetrics | ResetPrefixCache | ResetMediaCache | Profiling) | (
     live.GetLiveState | live.CheckWeights | lora.ListLoRAs | experts.GetExpertLoad
 )
 """They change no result, so they may be repeated, and reach the replicas in any order."""

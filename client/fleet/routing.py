@@ -22,7 +22,11 @@ def prefix_keys(request: NewRequest, config: EngineConfig) -> list[int]:
     adapter = request.adapter and request.adapter.lora_int_id
     key = zlib.crc32(repr((request.cache_salt, adapter)).encode())
     ends = range(size, len(tokens) + 1, size)
-    return [key := zlib.crc32(tokens[end - size : end], key) for end in ends]
+    blocks = [tokens[end - size : end] for end in ends]
+    for item in request.media:
+        if (index := item.start // _stride(config)) < len(blocks):
+            blocks[index] += item.digest
+    return [key := zlib.crc32(block, key) for block in blocks]
 
 
 class Router:

@@ -21,7 +21,7 @@ class Metric:
 
 @dataclass
 class Counter(Metric):
-    value: int
+    value: float
 
 
 @dataclass
@@ -50,6 +50,10 @@ _HELP = {
     "external_prefix_cache_queries": "Tokens that the device's cache lacked, with a KV connector.",
     "external_prefix_cache_hits": "Tokens that a KV connector loaded.",
     "kv_load_failures": "Loads by a KV connector that failed, or that took too long.",
+    "mm_cache_queries": "Images, tiles or clips looked up in the encoder's cache.",
+    "mm_cache_hits": "Images, tiles or clips found in the encoder's cache.",
+    "encoder_items": "Images, tiles or clips encoded.",
+    "encoder_seconds": "The device's time in the encoder.",
     "num_preemptions": "Times that a sequence lost its place in the batch.",
     "request_success": "Sequences that have ended, by the reason.",
     "engine_restarts": "Times that the replica's core was restarted.",
@@ -117,7 +121,7 @@ def _of_replica(
         if each.kind == "gauge":
             yield Gauge(each.name, labels | each.labels, each.value)
         else:
-            yield Counter(each.name, labels | each.labels, int(each.value))
+            yield Counter(each.name, labels | each.labels, each.value)
     for reason, count in measures.finished.items():
         yield Counter("request_success", labels | {"finished_reason": reason}, count)
     for name, values in measures.histograms.items():

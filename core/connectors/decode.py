@@ -171,5 +171,6 @@ def _prompt_of(request: Request) -> NewRequest:
         priority=request.rank[0],
         arrival_time=request.arrival_time,
         cache_salt=request.cache_salt,
+        media=request.media,
         adapter=adapter,
     )

@@ -96,7 +96,7 @@ class ConnectedScheduler(Scheduler):
         super()._yield_to_urgent()
 
     def _admit_waiting(self, batch: Batch) -> None:
-        while batch.budget and (request := self.loads.take_ready()):
+        while batch.admits and (request := self.loads.take_ready()):
             self._admit(request, self.kv.find_prefix(request), batch)
         super()._admit_waiting(batch)
         while self.waiting and not (self.running or self.loads.holds) and self._give_way():

@@ -1,6 +1,6 @@
 """What every decoder has in common, and how a family reads its config.json."""
 
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 import torch
@@ -9,9 +9,14 @@ from torch import Tensor, nn
 from hotloop.kernels.norm import add_norm
 from hotloop.kernels.operands import Stream
 from hotloop.protocol.errors import CheckpointError
+from hotloop.protocol.media import MediaSpec
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.layers import Embedding, Linear, Loadable, Normalization
 from hotloop.worker.models.slots import Cut, Slot
+
+if TYPE_CHECKING:
+    from hotloop.worker.media.encoder import Encoder
+    from hotloop.worker.runner import Runner
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -104,6 +109,14 @@ class CausalLM(nn.Module):
     def describe(cls, hf_config: dict[str, Any]) -> Shape:
         """Check a config, and raise `CheckpointError` for anything that would not be honoured."""
         raise NotImplementedError
+
+    @classmethod
+    def describe_media(cls, hf_config: dict[str, Any]) -> MediaSpec | None:
+        """What it takes beside text. The names in `files` are read from the checkpoint later."""
+        return None
+
+    def make_encoder(self, runner: "Runner") -> "Encoder | None":
+        return None
 
     def add_embedding(self, name: str) -> None:
         self.embedding = Embedding(name, self.shape.vocab_size, self.shape.hidden_size)

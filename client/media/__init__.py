@@ -1,0 +1,1 @@
+"""Prepares images and audio for a model, without torch."""

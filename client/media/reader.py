@@ -1,0 +1,53 @@
+"""Turns a prompt's `multi_modal_data` into the items that the engine's model takes."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from hotloop.client.text.tokenizer import Tokenizer
+from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.errors import InvalidRequestError
+from hotloop.protocol.media import FIELD, MediaItem
+
+
+class Processor(Protocol):
+    def __call__(
+        self, token_ids: np.ndarray, given: Any, options: Mapping[str, Any]
+    ) -> tuple[np.ndarray, list[MediaItem]]:
+        """The prompt's final tokens and its items. Several threads may call it at once.
+
+        given: what `multi_modal_data` has for the modality. options: `mm_processor_kwargs`.
+        """
+
+
+PROCESSORS: dict[str, Callable[[EngineArgs, EngineConfig, Tokenizer | None], Processor]] = {}
+"""By modality."""
+
+
+class MediaReader:
+    def __init__(self, args: EngineArgs, config: EngineConfig, tokenizer: Tokenizer | None) -> None:
+        spec, self._name = config.model.media, config.model.name
+        self.modality = spec.modality if spec else None
+        self._processor = PROCESSORS[spec.modality](args, config, tokenizer) if spec else None
+
+    def read(
+        self, token_ids: np.ndarray, data: Any, options: Any
+    ) -> tuple[np.ndarray, list[MediaItem]]:
+        for field, value in ((FIELD, data), ("mm_processor_kwargs", options)):
+            if not isinstance(value, Mapping | None):
+                raise InvalidRequestError(field, f"must be a dict, got {reprlib.repr(value)}")
+        for modality in data or ():
+            self.require(modality, FIELD)
+        if self._processor is None:
+            if options:
+                raise InvalidRequestError("mm_processor_kwargs", f"{self._name} takes only text")
+            return token_ids, []
+        return self._processor(token_ids, (data or {}).get(self.modality), options or {})
+
+    def require(self, modality: object, field: str) -> None:
+        if modality != self.modality or modality is None:
+            takes = f"text and {self.modality}" if self.modality else "only text"
+            raise InvalidRequestError(field, f"has {modality!r}, but {self._name} takes {takes}")
