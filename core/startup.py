@@ -10,7 +10,7 @@ from hotloop.core.executor.processes import ProcessLauncher
 from hotloop.core.executor.ray_actors import RayLauncher
 from hotloop.core.resolve import resolve_config
 from hotloop.protocol.args import EngineArgs
-from hotloop.protocol.config import DeviceInfo, EngineConfig
+from hotloop.protocol.config import DeviceInfo, EngineConfig, ModelInfo
 from hotloop.protocol.errors import ConfigError
 
 
@@ -31,7 +31,8 @@ def make_executor(args: EngineArgs, owner: Owner) -> Executor:
 def start(args: EngineArgs, executor: Executor, report: Report) -> EngineConfig:
     began = time.monotonic()
     model, device = executor.inspect(args, report)
-    config = resolve_config(_fit_to_sharing(args, device, report), model, device, report)
+    fitted = _fit_to_sharing(_fit_to_model(args, model, device, report), device, report)
+    config = resolve_config(fitted, model, device, report)
     report(f"Loading {model.name} on {device.name} in {config.dtype}")
     memory = executor.load(config, report)
     config = memory_plan.size_cache(args, config, memory, report)
@@ -40,11 +41,24 @@ def start(args: EngineArgs, executor: Executor, report: Report) -> EngineConfig:
     return config
 
 
+def _fit_to_model(
+    args: EngineArgs, model: ModelInfo, device: DeviceInfo, report: Report
+) -> EngineArgs:
+    why = model.why_eager or (model.drafter and model.drafter.why_eager)
+    if device.kind != "cuda" or not why or args.enforce_eager:
+        return args
+    return _without_graphs(args, why, report)
+
+
 def _fit_to_sharing(args: EngineArgs, device: DeviceInfo, report: Report) -> EngineArgs:
     exchanges = args.ranks > 1 or args.enable_expert_parallel
     if device.kind != "cuda" or device.sharers == 1 or not exchanges:
         return args
     why = f"{device.sharers} ranks share a GPU, so they exchange tensors over gloo"
+    return _without_graphs(args, why, report)
+
+
+def _without_graphs(args: EngineArgs, why: str, report: Report) -> EngineArgs:
     if args.cudagraph_capture_sizes:
         raise ConfigError(f"cudagraph_capture_sizes cannot be honoured: {why}")
     report(f"CUDA graphs are off: {why}")

@@ -70,6 +70,9 @@ class EngineArgs:
     model: str = dataclasses.field(metadata={"help": "A Hugging Face Hub name or a folder."})
     _: dataclasses.KW_ONLY
     tokenizer: str | None = _arg(None, "Where to find the tokenizer, if not with the model.")
+    model_impl: Literal["auto", "hotloop", "vllm", "transformers"] = _arg(
+        "auto", "Whose modelling code runs; auto is ours if we have the family. vllm means ours."
+    )
     revision: str | None = _arg(None, "The Hub branch, tag or commit of the model.")
     dtype: DType = _arg("auto", "auto: the checkpoint's 16-bit type on a GPU, float32 on a CPU.")
     device: str = _arg("auto", "auto, cpu, cuda, cuda:N, or each rank's, as in cuda:0,cuda:2.")

@@ -35,6 +35,7 @@ class DrafterInfo(msgspec.Struct, frozen=True):
     method: DraftMethod
     folder: str = ""
     hf_config: dict[str, Any] = {}
+    why_eager: str = ""
 
     @property
     def caches_next_token(self) -> bool:
@@ -62,6 +63,8 @@ class ModelInfo(msgspec.Struct, frozen=True):
     """For each layer, the one whose keys and values it reads; empty if all read their own."""
     dtype: str | None = None
     """The type that the weights were saved in."""
+    why_eager: str = ""
+    """Why no CUDA graph can hold the model, if none can."""
     eos_token_ids: tuple[int, ...] = ()
     sampling_defaults: dict[str, Any] = {}
     """generation_config.json as `SamplingParams` arguments."""

@@ -61,7 +61,8 @@ def locate(args: EngineArgs) -> tuple[Path, bool]:
 def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
     check_loader_options(args.load_format, args.model_loader_extra_config or {})
     folder, remote = locate(args)
-    hf_config = _override(read_json(folder / "config.json"), args.hf_overrides or {})
+    hf_config = _override(read_json(folder / "config.json"), args)
+    models.family_of(hf_config).check_arguments(args)
     shape = models.family_of(hf_config).describe(hf_config)
     fp8_config.check(hf_config.get("quantization_config"))
     check_size(hf_config, args.tensor_parallel_size, args.enable_expert_parallel)
@@ -81,6 +82,7 @@ def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
         hf_config=hf_config,
         vocab_size=shape.vocab_size,
         num_layers=shape.num_layers,
+        why_eager=models.family_of(hf_config).why_eager(hf_config),
         max_positions=shape.max_positions,
         usual_context=shape.usual_context,
         windows=shape.windows,
@@ -107,6 +109,7 @@ def _media(
 def json_files(model: ModelInfo, dtype: str) -> dict[str, bytes]:
     """Files from which `describe` gives this model again, without its `hf_overrides`."""
     config = {k: v for k, v in model.hf_config.items() if k != "torch_dtype"} | {"dtype": dtype}
+    config.pop(models.WRAPPED, None)
     theirs = {ours: name for name, ours in _SAMPLING_DEFAULTS.items()}
     generation = {theirs[name]: value for name, value in model.sampling_defaults.items()}
     generation["eos_token_id"] = list(model.eos_token_ids)
@@ -172,8 +175,10 @@ def _weight_files(folder: Path, args: EngineArgs) -> list[str]:
     return sorted(set(index.values())) if index else [SINGLE_FILE]
 
 
-def _override(saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+def _override(saved: dict[str, Any], args: EngineArgs) -> dict[str, Any]:
+    overrides = args.hf_overrides or {}
     hf_config = saved | overrides | override_rope(saved, overrides)
+    hf_config = models.choose_code(hf_config, args.model_impl)
     known = [*saved, *_COMMON_KEYS, *models.family_of(hf_config).config_keys]
     for key in overrides.keys() - known:
         raise ConfigError(

@@ -38,7 +38,7 @@ def load_model(config: EngineConfig, arenas: arena.Arenas, ranks: Ranks) -> tupl
 def prepare(model: nn.Module, config: EngineConfig) -> None:
     """Set what a model with memory needs beside its weights."""
     for module in model.modules():
-        if isinstance(module, Rotary):
+        if isinstance(module, Rotary | CausalLM):
             module.fill()
         elif isinstance(module, Linear | Experts):
             module.fixed_order = config.batch_invariant

@@ -33,7 +33,7 @@ def load_slots(slots: list[Slot], tensors: dict[str, Stored]) -> None:
 
 def plan_weights(model: CausalLM, tensors: dict[str, Stored]) -> Callable[[], None]:
     """Check every name, shape and type. Nothing is written until the result is called."""
-    unused = {k: v for k, v in tensors.items() if not k.startswith(model.spare_prefixes)}
+    unused = {k: v for k, v in tensors.items() if not model.is_spare(k)}
     slots = model.all_slots()
     if any(stored.is_piece for stored in tensors.values()):
         held = {name: places for name, places in slots.items() if places[0].held}

@@ -23,7 +23,7 @@ class Destinations:
 
     def __init__(self, model: CausalLM) -> None:
         self.slots, self.device = model.all_slots(), next(model.parameters()).device
-        self._prefix, self._spare = model.prefix, model.spare_prefixes
+        self._prefix, self._is_spare = model.prefix, model.is_spare
         self._known = aliases_of(model.whole) | {
             name: Alias(tuple(places[0].shape), {name: ()}) for name, places in self.slots.items()
         }
@@ -46,7 +46,7 @@ class Destinations:
 
     def _parts(self, name: str, spec: live.TensorSpec) -> dict[str, Index]:
         if (known := self._known.get(name)) is None:
-            if weights.is_ignorable(name) or name.startswith(self._spare):
+            if weights.is_ignorable(name) or self._is_spare(name):
                 return {}
             last = next(name for name in reversed(self.slots) if name != TIED_HEAD)
             problem = f"is not a tensor of this model, whose names are like {self._prefix}{last}"

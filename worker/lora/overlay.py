@@ -21,7 +21,7 @@ from hotloop.worker.batch import Batch
 from hotloop.worker.device import model_dtype
 from hotloop.worker.lora.slots import Slots
 from hotloop.worker.lora.store import Store
-from hotloop.worker.models.base import CausalLM
+from hotloop.worker.models.base import CausalLM, DecoderLayer
 from hotloop.worker.models.layers import Embedding, Linear, Normalization
 from hotloop.worker.overlay import Overlay
 from hotloop.worker.tables import Tables
@@ -58,8 +58,9 @@ class LoRAOverlay(Overlay):
                 vars(part)["product"] = partial(self._linear, part)
             else:
                 vars(part)["look_up"] = partial(self._embed, part)
-        last: Any = model.layers[-1]
-        last.finish = partial(self._finish_last, last.finish)
+        last = model.layers[-1]
+        if isinstance(last, DecoderLayer):  # transformers' layers compute every token to the end
+            vars(last)["finish"] = partial(self._finish_last, last.finish)
 
     def call(self, operation: lora.WorkerOperation) -> CallResult:
         return self._store.call(operation)

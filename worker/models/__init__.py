@@ -23,14 +23,32 @@ FAMILIES: dict[str, type[CausalLM]] = {
 }
 
 
+WRAPPED = "hotloop_runs_transformers_code"
+"""In a config, it says that `model_impl` chose transformers' modelling code."""
+
+
+def choose_code(hf_config: dict[str, Any], model_impl: str) -> dict[str, Any]:
+    """The config with the choice in it, which then goes wherever the config does."""
+    hf_config = {key: value for key, value in hf_config.items() if key != WRAPPED}
+    is_ours = str(hf_config.get("model_type")) in FAMILIES
+    wrapped = model_impl == "transformers" or (model_impl == "auto" and not is_ours)
+    return hf_config | {WRAPPED: True} if wrapped else hf_config
+
+
 def family_of(hf_config: dict[str, Any]) -> type[CausalLM]:
     model_type = hf_config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    family: type[CausalLM]
+    if hf_config.get(WRAPPED):
+        from hotloop.worker.models.fallback.model import family_for  # it takes seconds
+
+        family = family_for(hf_config)
+    elif isinstance(model_type, str) and model_type in FAMILIES:
+        family = FAMILIES[model_type]
+    else:
         raise CheckpointError(
             f"config.json: model_type {model_type!r} is not supported; "
-            f"supported are {', '.join(FAMILIES)}"
+            f"supported are {', '.join(FAMILIES)}, and others with model_impl='auto'"
         )
-    family = FAMILIES[model_type]
     names = hf_config.get("architectures") or family.architectures
     if not isinstance(names, list | tuple) or not any(n in family.architectures for n in names):
         raise CheckpointError(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hotloop.kernels.norm import add_norm
 from hotloop.kernels.operands import Stream
+from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import CheckpointError
 from hotloop.protocol.media import MediaSpec
 from hotloop.worker.batch import Batch
@@ -117,6 +118,21 @@ class CausalLM(nn.Module):
 
     def make_encoder(self, runner: "Runner") -> "Encoder | None":
         return None
+
+    @classmethod
+    def why_eager(cls, hf_config: dict[str, Any]) -> str:
+        """Why no CUDA graph can hold it, if none can."""
+        return ""
+
+    @classmethod
+    def check_arguments(cls, args: EngineArgs) -> None:
+        """Raise `ConfigError` for those that it cannot honour."""
+
+    def is_spare(self, name: str) -> bool:
+        return name.startswith(self.spare_prefixes)
+
+    def fill(self) -> None:
+        """Once it has memory, set the constants that no checkpoint holds."""
 
     def add_embedding(self, name: str) -> None:
         self.embedding = Embedding(name, self.shape.vocab_size, self.shape.hidden_size)

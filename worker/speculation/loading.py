@@ -68,9 +68,14 @@ def describe_drafter(
         if method and found and method != found:
             raise ConfigError(f"it is a checkpoint for method={found!r}, not {method!r}")
         method = method or found or "draft_model"
+        why_eager = ""
+        if method == "draft_model":
+            code = "auto" if args.model_impl == "transformers" else args.model_impl
+            hf_config = models.choose_code(hf_config, code)
+            why_eager = models.family_of(hf_config).why_eager(hf_config)
         outline = models.family_of(target.hf_config)(target.hf_config, range(0), 1)
         METHODS[method](Source(hf_config, tensors, outline, options.num_speculative_tokens, 1))
-    return DrafterInfo(method, str(folder.absolute()), hf_config)
+    return DrafterInfo(method, str(folder.absolute()), hf_config, why_eager)
 
 
 def load_drafter(

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hotloop.worker import fp8_config, models, weights
 from hotloop.worker.batch import Batch
+from hotloop.worker.models import aliases
 from hotloop.worker.speculation.models.base import DraftModel, Source, Tensors
 from hotloop.worker.speculation.models.vocabulary import Vocabulary
 
@@ -24,7 +25,8 @@ class SmallModel(DraftModel):
         self.layers = self.model.layers
 
     def load(self, tensors: Tensors) -> None:
-        weights.load_weights(self.model, tensors)
+        named = {name.removeprefix(self.model.prefix): each for name, each in tensors.items()}
+        weights.load_weights(self.model, aliases.resolve(self.model, named))
 
     def read(self, batch: Batch, hidden: Tensor | None, auxiliary: Tensor | None) -> Tensor:
         return self.model(replace(batch, ids=self.vocabulary.to_drafter(batch.ids)))
