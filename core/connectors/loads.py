@@ -19,7 +19,7 @@ class _Hold:
 
 
 class Loads:
-    """A hold is as large as the run that it becomes, so a request that has loaded always fits.
+    """A hold is as large as the run that it becomes, so a request that has loaded has room.
 
     It can be taken back at any moment, like a run, so holds never deadlock the cache.
     """

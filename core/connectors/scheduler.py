@@ -97,7 +97,10 @@ class ConnectedScheduler(Scheduler):
 
     def _admit_waiting(self, batch: Batch) -> None:
         while batch.budget and (request := self.loads.take_ready()):
-            self._admit(request, self.kv.find_prefix(request), batch)
+            if self.kv.fits(request, prefix := self.kv.find_prefix(request), 0):
+                self._admit(request, prefix, batch)
+            else:  # a short load has left a gap before blocks that it counted on sharing
+                self.waiting.push(request)
         super()._admit_waiting(batch)
         while self.waiting and not (self.running or self.loads.holds) and self._give_way():
             super()._admit_waiting(batch)

@@ -79,7 +79,7 @@ def play(rng, harness, prefill=None):
 @pytest.mark.parametrize(("offloads", "store"), [(True, None), (False, STORE), (True, STORE)])
 def test_slow_and_failing_loads_change_no_token_and_leak_nothing(offloads, store):
     seen = Counter()
-    for seed in range(40):
+    for seed in [*range(40), 1088]:  # the last has a request that no longer fits once it has loaded
         rng = random.Random(seed)
         device = CopyingDevice(rng, rng.choice([0.3, 0.9, 1]), rng.choice([0, 0.1]))
         blocks = rng.choice([1, 5, 30, 200]) if offloads else None
