@@ -270,9 +270,8 @@ def _open(source: EngineArgs | Attachment, stat_loggers: Sequence[StatLoggerFact
         return DealerTransport(source.address, client_options(source.address, source.key))
     if _takes_turns(source):
         return LaunchedTransport(source)
-    source = cluster.attach(source)
     if not source.multiprocess:
-        return InProcessTransport(source)
+        return InProcessTransport(cluster.attach(source))
     from hotloop.client.supervisor import Supervisor  # keeps `import hotloop` quick
 
     with contextlib.ExitStack() as on_failure:

@@ -20,6 +20,10 @@ from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
 from hotloop import LLM, ConfigError, EngineArgs, initialize_ray_cluster
+from hotloop.core.executor.base import Owner
+from hotloop.core.executor.ray_actors import RayLauncher
+from hotloop.protocol.messages import PROTOCOL_VERSION
+from hotloop.protocol.ranks import Setup
 from tests.client.support import core_of, has_exited, wait_until
 from tests.executors.support import ranks_under, tokens_of
 
@@ -94,6 +98,22 @@ def in_the_current_group():
 
     where = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
     return ray.get(task.options(scheduling_strategy=where).remote()) | {"left": len(groups())}
+
+
+def gpus_in_name_only():
+    """Ray counts GPUs without looking for them, so this goes as far as starting the ranks."""
+    ray.init("local", num_cpus=1, num_gpus=3, include_dashboard=False)
+    args = EngineArgs(model, tensor_parallel_size=2, distributed_executor_backend="ray")
+    launcher = RayLauncher(args, Owner(print))
+    launcher.prepare()
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        launcher.start(setups := [Setup(PROTOCOL_VERSION, r, address, address) for r in (0, 1)])
+        ranks = wait_until(lambda: len(found := ranks_under()) == 2 and found, 60)
+        visible = [rank.environ()["CUDA_VISIBLE_DEVICES"] for rank in ranks]
+    seen = {"bundles": list(groups()[0]["bundles"].values()), "visible": visible}
+    launcher.stop()
+    return seen | {"devices": sorted(setup.device for setup in setups)}
 
 
 def with_no_cluster():

@@ -8,7 +8,7 @@ import socket
 import pytest
 
 from hotloop import ConfigError
-from tests.client.support import ROOT, python
+from tests.client.support import ROOT, python, running_python
 from tests.engine.support import start
 from tests.executors.support import tokens_of
 from tests.support.checkpoints import save_tiny
@@ -70,6 +70,32 @@ def test_every_rank_hears_why_an_engine_cannot_start(seen):
     for each in seen:
         for error, problem in zip(each["refused"], problems, strict=True):
             assert error.startswith("ConfigError") and problem in error
+
+
+FREEZING = """
+import os, signal, sys, torch.distributed as dist, hotloop
+dist.init_process_group("gloo", sys.argv[2], rank=int(sys.argv[3]), world_size=2)
+llm = hotloop.LLM(sys.argv[1], tensor_parallel_size=2, device="cpu", skip_tokenizer_init=True,
+                  distributed_executor_backend="external_launcher", hang_timeout=3)
+def freeze(*_):
+    if sys.argv[3] == sys.argv[4]:
+        os.kill(os.getpid(), signal.SIGSTOP)
+llm.apply_model(lambda model: model.register_forward_pre_hook(freeze) and None)
+try:
+    llm.generate([[5, 6, 7]], use_tqdm=False)
+except hotloop.EngineDeadError as error:
+    print(error, flush=True)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_rank_does_not_hang_the_other(model, tmp_path, monkeypatch, frozen):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    command = ("-c", FREEZING, model, f"file://{tmp_path}/store")
+    with running_python(*command, frozen, frozen):
+        other = python(*command, 1 - frozen, frozen)
+    assert other.returncode == 0 and "answer" in other.stdout, other.stderr[-3000:]
 
 
 def test_without_a_launcher_the_error_says_what_is_needed(model, monkeypatch):

@@ -77,6 +77,14 @@ def test_initialize_ray_cluster_starts_one_and_reserves_a_group(tiny_llama, expe
     assert seen == {"tokens": expected, "groups": 1, "ranks": 1, "same handler": True, "left": True}
 
 
+@pytest.mark.slow
+def test_each_rank_gets_a_gpu_of_its_own_and_sees_its_neighbours(tiny_llama):
+    seen, _ = on_ray("gpus_in_name_only", tiny_llama)
+    assert (seen["bundles"], seen["devices"]) == ([{"GPU": 1}] * 2, ["cuda:0", "cuda:1"])
+    first, second = seen["visible"]
+    assert first == second and len(set(first.split(","))) == 2
+
+
 def test_a_missing_extra_says_what_to_install(tiny_llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ConfigError, match=r"pip install 'hotloop\[ray\]'"):
