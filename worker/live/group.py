@@ -1,7 +1,6 @@
 """A trainer and its engines as a process group, apart from torch.distributed's default one."""
 
 import os
-import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from hotloop.protocol.errors import ConfigError
 from hotloop.protocol.live import JoinGroup
+from hotloop.worker.parallel.default_group import address_facing
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class Group:
         c10d: Any = dist
         if join.backend == "gloo":
             options = c10d.ProcessGroupGloo._Options()
-            address = join.address if rank == 0 else _address_facing(join.address, join.port)
+            address = join.address if rank == 0 else address_facing(join.address)
             options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]
             options._timeout = timedelta(seconds=join.timeout)
             self._backend = c10d.ProcessGroupGloo(self.store, rank, join.world_size, options)
@@ -112,11 +112,3 @@ def _within(seconds: float, function: Callable[[], T]) -> T:
         return in_background(function).result(seconds)
     except TimeoutError:
         raise TimeoutError(f"no answer from the rest of the group for {seconds:g} s") from None
-
-
-def _address_facing(host: str, port: int) -> str:
-    """Ours on the route to the trainer, and so the only one to listen on. Nothing is sent."""
-    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)
-        return probe.getsockname()[0]

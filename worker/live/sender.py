@@ -1,20 +1,18 @@
 """`WeightSender`: the trainer's end of a broadcast to engines on other devices or machines."""
 
 import inspect
-import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import wait
-from datetime import timedelta
 from typing import Any, Literal, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from hotloop.protocol.errors import ConfigError, WeightUpdateError
 from hotloop.protocol.live import JoinGroup
 from hotloop.worker.live.group import READY, Group, check_backend, in_background
+from hotloop.worker.parallel.group import serve_store
 
 _POLL_SECONDS = 0.002
 
@@ -51,7 +49,7 @@ class WeightSender:
         self._workers = replicas * ranks
         self._ready = 0
         self._group: Group | None = None
-        store = self._store = _listen(address, port, timeout)
+        store = self._store = serve_store(address, timeout, port)
         join = JoinGroup(address, store.port, 1, 1 + self._workers, backend, timeout)
 
         def connect() -> None:
@@ -120,17 +118,3 @@ class WeightSender:
             raise
         self._ready += self._workers
         return result
-
-
-def _listen(address: str, port: int, timeout: float) -> dist.TCPStore:
-    """Left to itself, a store would listen on every interface."""
-    family = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0][0]
-    listener = socket.create_server((address, port), family=family)
-    return dist.TCPStore(
-        address,
-        listener.getsockname()[1],
-        is_master=True,
-        timeout=timedelta(seconds=timeout),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from hashlib import sha256
 
 from hotloop.protocol import lora
 from hotloop.protocol.errors import CheckpointError, ErrorInfo
@@ -13,7 +14,7 @@ class Store:
     def __init__(self, slots: Slots, prefix: str, max_rank: int) -> None:
         self._slots, self._prefix, self._max_rank = slots, prefix, max_rank
         self._adapters: dict[int, Adapter] = {}
-        self._fitting: set[str] = set()
+        self._fitting: set[bytes] = set()
         self._done: queue.SimpleQueue[tuple[int, Adapter | ErrorInfo]] = queue.SimpleQueue()
 
     def call(self, operation: lora.WorkerOperation) -> lora.Reads | None:
@@ -31,10 +32,11 @@ class Store:
         return None
 
     def _check(self, adapter: Adapter) -> None:
-        """Once for each content, or one would fail only if it was evicted after a weight update."""
-        if adapter.digest not in self._fitting:
+        """Each copy of a base matrix once, or it would fail only if it was evicted after a weight update."""
+        sketches = (saved.numpy().tobytes() for _, saved in adapter.base_copies.values())
+        if (copies := sha256(b"".join(sketches)).digest()) not in self._fitting:
             adapter.check_base_copies()
-            self._fitting.add(adapter.digest)
+            self._fitting.add(copies)
 
     def _read(self, key: int, path: str) -> None:
         try:
