@@ -20,6 +20,8 @@ from hotloop.client.labels import Labels
 from hotloop.client.loop_driver import LoopDriver
 from hotloop.client.options import Options
 from hotloop.client.outputs import RequestOutput
+from hotloop.client.pooling.outputs import Pooled
+from hotloop.client.pooling.params import PoolingParams
 from hotloop.client.prompts import PromptType
 from hotloop.client.request import Request
 from hotloop.client.telemetry.metrics import PREFIX, Metric
@@ -88,6 +90,36 @@ class AsyncLLM(Frontend, Awaiting):
                         break
                     self._session.check_alive()
                     yield request.take_output()
+            finally:
+                self._streaming.remove(request)
+                self._abort([request])
+        if request.error is not None:
+            raise request.error
+        yield request.take_output()
+
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[Pooled, None]:
+        """Like `generate`, for a pooling model. Its one output is empty if it was aborted."""
+        common = {"priority": priority, "trace_headers": trace_headers, "adapter": lora_request}
+        request = self._pooling.one(
+            request_id, prompt, pooling_params, tokenization_kwargs, **common
+        )
+        with self._driver.event() as due:
+            self._streaming.add(request)
+            try:
+                self._session.submit([request], lambda _: due.set())
+                self._driver.poll_soon()
+                while not request.finished:
+                    await self._driver.wait(due)
             finally:
                 self._streaming.remove(request)
                 self._abort([request])

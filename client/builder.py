@@ -23,6 +23,7 @@ from hotloop.protocol.errors import InvalidRequestError
 from hotloop.protocol.lora import LoRARequest, check_adapter
 from hotloop.protocol.messages import NewRequest
 from hotloop.protocol.params import RequestOutputKind, SamplingParams
+from hotloop.protocol.pooling import Pool
 
 
 class RequestBuilder:
@@ -70,6 +71,7 @@ class RequestBuilder:
         arrival_time: float | None = None,
         trace_headers: Mapping[str, str] | None = None,
         adapter: LoRARequest | None = None,
+        pooling: Pool | None = None,
     ) -> Request:
         if not isinstance(request_id, str):
             raise InvalidRequestError("request_id", f"must be text, got {request_id!r}")
@@ -81,6 +83,7 @@ class RequestBuilder:
             id=next(self._core_ids),
             prompt=prompt.token_ids,
             params=options.for_core,
+            pooling=pooling,
             eos_token_ids=self._eos_token_ids,
             bad_word_ids=options.bad_word_ids,
             priority=priority,

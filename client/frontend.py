@@ -20,6 +20,7 @@ from hotloop.client.control.live import LiveCalls
 from hotloop.client.control.media import MediaCalls
 from hotloop.client.fleet import calls
 from hotloop.client.fleet.introduction import load_tokenizer
+from hotloop.client.pooling.builder import PoolingBuilder
 from hotloop.client.prompts import TokensPrompt
 from hotloop.client.session import Session
 from hotloop.client.telemetry.loggers import StatLoggerFactory
@@ -90,6 +91,7 @@ class Frontend(AdapterCalls, LiveCalls, ExtendCalls, ExpertCalls, MediaCalls):
             self.config = self._session.handshake()
             """The engine's settings, with every default resolved."""
             self._builder = RequestBuilder(args, self.config, self._tokenizer)
+            self._pooling = PoolingBuilder(self._builder, self.config, self._tokenizer)
         except BaseException:
             self._close()
             raise
@@ -185,7 +187,7 @@ class BlockingFrontend(Frontend, Blocking):
         """Use `owner`'s engine in place of starting one. It runs for as long as `owner` lives."""
         self._session, self._close, self._turn = owner._session, owner._close, owner._turn
         self._tokenizer, self._builder, self.config = owner._tokenizer, owner._builder, owner.config
-        self.engine_args = owner.engine_args
+        self.engine_args, self._pooling = owner.engine_args, owner._pooling
 
     def check_health(self, timeout: float = HEALTH_SECONDS) -> None:
         """Raises within `timeout` seconds if a core is frozen, stuck or gone, but not if busy."""

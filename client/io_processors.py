@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hotloop.client.outputs import RequestOutput
+from hotloop.client.pooling.params import PoolingParams
 from hotloop.client.prompts import PromptType, as_batch
 from hotloop.protocol import plugins
 from hotloop.protocol.args import EngineArgs
@@ -31,10 +31,14 @@ class IOProcessor:
         """The params for all of a call's prompts, given a copy of the caller's."""
         return params
 
+    def merge_pooling_params(self, params: PoolingParams | None = None) -> PoolingParams | None:
+        """The same for a pooling model, whose outputs are `PoolingRequestOutput`s."""
+        return params
+
     def pre_process(self, prompt: Any, request_id: str) -> PromptType | Sequence[PromptType]:
         raise NotImplementedError
 
-    def post_process(self, model_output: Sequence[RequestOutput], request_id: str) -> Any:
+    def post_process(self, model_output: Sequence[Any], request_id: str) -> Any:
         """model_output: one finished output for each prompt, in the prompts' order."""
         raise NotImplementedError
 
@@ -60,7 +64,7 @@ def find_class(args: EngineArgs) -> type[IOProcessor] | None:
 
 def process(llm: Any, plugin: IOProcessor, data: object, params: Any, request_id: str) -> Any:
     prompts = as_batch(plugin.pre_process(_parse(plugin, data), request_id))
-    outputs = llm.generate(prompts, _params(llm, plugin, params), use_tqdm=False)
+    outputs = _runner(llm)(prompts, _params(llm, plugin, params), use_tqdm=False)
     return plugin.post_process(outputs, request_id)
 
 
@@ -69,7 +73,7 @@ async def process_async(
 ) -> Any:
     prompts = as_batch(await plugin.pre_process_async(_parse(plugin, data), request_id))
     params = _params(llm, plugin, params)
-    tasks = [asyncio.create_task(_last(llm.generate(p, params, request_id))) for p in prompts]
+    tasks = [asyncio.create_task(_last(_runner(llm)(p, params, request_id))) for p in prompts]
     try:
         outputs = await asyncio.gather(*tasks)
     finally:  # one prompt's failure, or the caller's cancelling, aborts them all
@@ -93,7 +97,16 @@ def _parse(plugin: IOProcessor, prompt: object) -> Any:
         raise InvalidRequestError("data", problem) from error
 
 
-def _params(llm: Any, plugin: IOProcessor, given: object) -> SamplingParams:
+def _runner(llm: Any) -> Any:
+    return llm.encode if llm.config.model.pooling else llm.generate
+
+
+def _params(llm: Any, plugin: IOProcessor, given: object) -> SamplingParams | PoolingParams | None:
+    if llm.config.model.pooling:
+        if not isinstance(given, PoolingParams | None):
+            problem = f"must be hotloop's PoolingParams, got {type(given)}"
+            raise InvalidRequestError("pooling_params", problem)
+        return plugin.merge_pooling_params(given and given.clone())
     if not isinstance(given, SamplingParams | None):
         problem = f"must be hotloop's SamplingParams, got {type(given)}"
         raise InvalidRequestError("sampling_params", problem)

@@ -10,6 +10,9 @@ from hotloop.client.frontend import Attachment, BlockingFrontend
 from hotloop.client.llm_engine import LLMEngine
 from hotloop.client.options import Options
 from hotloop.client.outputs import RequestOutput
+from hotloop.client.pooling.builder import Given
+from hotloop.client.pooling.calls import PoolingCalls
+from hotloop.client.pooling.outputs import refused
 from hotloop.client.progress import ProgressBar
 from hotloop.client.prompts import PromptType, as_batch, text_of
 from hotloop.client.request import Request
@@ -25,7 +28,7 @@ BatchAdapters = LoRARequest | Sequence[LoRARequest | None] | None
 UseTqdm = bool | Callable[..., Any]
 
 
-class LLM(BlockingFrontend):
+class LLM(BlockingFrontend, PoolingCalls):
     """Starts an engine for `model`. The keyword arguments are those of `EngineArgs`."""
 
     def __init__(self, model: str | Attachment, **engine_args: Any) -> None:
@@ -79,6 +82,8 @@ class LLM(BlockingFrontend):
         on_error: OnError = "raise",
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each in a list. Otherwise like `generate`."""
+        if self.config.model.pooling:  # or the error would be about its chat template
+            self.config.model.check_task("generate")
         chat_format = ChatFormat.of(
             self.get_tokenizer(),
             chat_template,
@@ -103,8 +108,7 @@ class LLM(BlockingFrontend):
         on_error: OnError,
     ) -> list[Request | RequestOutput]:
         """A request for each row that can run, and a result for each that cannot."""
-        if on_error not in ("raise", "return"):
-            raise InvalidRequestError("on_error", f"must be 'raise' or 'return', got {on_error!r}")
+        _check_on_error(on_error)
         priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
         adapters = _one_each("lora_request", lora_request, len(batch))
         options = self._options(_one_each("sampling_params", params, len(batch)))
@@ -122,6 +126,39 @@ class LLM(BlockingFrontend):
             else:
                 raise _located(built, row, len(batch))
         return rows
+
+    def _pool(  # type: ignore[override]
+        self,
+        batch: list[Given],
+        params: Any,
+        task: str | None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: BatchAdapters = None,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        on_error: OnError = "raise",
+    ) -> list[Any]:
+        _check_on_error(on_error)
+        priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
+        adapters = _one_each("lora_request", lora_request, len(batch))
+        each = _one_each("pooling_params", params, len(batch))
+        distinct = {id(one): one for one in each or [params or None]}
+        recipe = partial(self._pooling.recipe, task=task, keep=truncate_prompt_tokens)
+        recipes = {key: recipe(one) for key, one in distinct.items()}
+        given = [(row, recipes[id(one)]) for row, one in zip(batch, each, strict=True)]
+        rows: list[Any] = []
+        for row, read in enumerate(self._pooling.read(given, tokenization_kwargs)):
+            request_id = next(self._request_ids)
+            build = partial(self._pooling.request, priority=priorities[row], adapter=adapters[row])
+            if isinstance(built := _attempt(build, request_id, read), Request):
+                rows.append(built)
+            elif on_error == "return":
+                rows.append(refused(request_id, built))
+            else:
+                raise _located(built, row, len(batch))
+        return self._run(rows, use_tqdm, on_error)
 
     def _options(self, params: list[Any]) -> list[Options | InvalidRequestError]:
         final = RequestOutputKind.FINAL_ONLY
@@ -160,6 +197,11 @@ class LLM(BlockingFrontend):
                 if bar is not None:
                     bar.close()
         return results
+
+
+def _check_on_error(on_error: object) -> None:
+    if on_error not in ("raise", "return"):
+        raise InvalidRequestError("on_error", f"must be 'raise' or 'return', got {on_error!r}")
 
 
 def _attempt(function: Callable[..., Any], *args: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, Self
 from hotloop.client.frontend import Attachment, BlockingFrontend, StatLoggers
 from hotloop.client.labels import Labels
 from hotloop.client.outputs import RequestOutput
+from hotloop.client.pooling.params import PoolingParams
 from hotloop.client.prompts import PromptType
 from hotloop.client.request import Request
 from hotloop.protocol.args import EngineArgs
@@ -35,7 +36,7 @@ class LLMEngine(BlockingFrontend):
         self,
         request_id: str,
         prompt: PromptType,
-        params: SamplingParams | None = None,
+        params: SamplingParams | PoolingParams | None = None,
         arrival_time: float | None = None,
         lora_request: LoRARequest | None = None,
         *,
@@ -44,15 +45,19 @@ class LLMEngine(BlockingFrontend):
         priority: int = 0,
     ) -> None:
         """Start a request. A bad one raises `InvalidRequestError` here."""
-        request = self._builder.request(
-            request_id,
-            self._builder.prompt(prompt, tokenization_kwargs),
-            self._builder.options(params),
-            priority,
-            arrival_time,
-            trace_headers,
-            lora_request,
-        )
+        request: Request
+        common: dict[str, Any] = {
+            "priority": priority,
+            "arrival_time": arrival_time,
+            "trace_headers": trace_headers,
+            "adapter": lora_request,
+        }
+        if isinstance(params, PoolingParams) or (params is None and self.config.model.pooling):
+            request = self._pooling.one(request_id, prompt, params, tokenization_kwargs, **common)
+        else:
+            tokens = self._builder.prompt(prompt, tokenization_kwargs)
+            options = self._builder.options(params)
+            request = self._builder.request(request_id, tokens, options, **common)
         with self._turn:
             self._session.submit([request], self._due.setdefault)
             self._unfinished.add(request)
@@ -62,7 +67,8 @@ class LLMEngine(BlockingFrontend):
     def step(self) -> list[RequestOutput]:
         """Wait for the engine's next step, and return an output for each request that has one due.
 
-        A request that failed ends with an output whose `error` is set.
+        A request that failed ends with an output whose `error` is set. A pooling request has one
+        output, a `PoolingRequestOutput`.
         """
         with self._turn:
             if self._due or not self._unfinished:

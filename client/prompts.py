@@ -30,6 +30,8 @@ class TokensPrompt(TypedDict):
     cache_salt: NotRequired[str]
     multi_modal_data: NotRequired[dict[str, Any]]
     mm_processor_kwargs: NotRequired[dict[str, Any]]
+    token_type_ids: NotRequired[list[int]]
+    """For an encoder that pools."""
 
 
 PromptType = str | TextPrompt | TokensPrompt | list[int]

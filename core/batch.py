@@ -37,6 +37,7 @@ class Batch:
                 row=run.row,
                 tokens=np.array(request.tokens, dtype=np.int32),
                 prompt_len=request.prompt_len,
+                pooling=request.pooling,
                 computed=run.computed,
                 params=request.params,
                 stop_ids=sorted(request.stop_ids),

@@ -13,6 +13,7 @@ from hotloop.core.connectors.setup import connect
 from hotloop.core.executor.base import Executor, Owner, Report, StepFuture
 from hotloop.core.grammar.grammars import Grammars
 from hotloop.core.live import Live
+from hotloop.core.pooling import EncoderScheduler, is_encoder, settle_pooled
 from hotloop.core.request import Request
 from hotloop.core.scheduler import Scheduler
 from hotloop.core.settle import Outbox, settle
@@ -37,7 +38,9 @@ class EngineCore:
         except BaseException:
             self.executor.shutdown()
             raise
-        self.scheduler = self.transfers or Scheduler(self.config)
+        kind = EncoderScheduler if is_encoder(self.config) else Scheduler
+        self.scheduler = self.transfers or kind(self.config)
+        self._settle = settle_pooled if self.config.model.pooling else settle
         self.grammars = Grammars(args, self.scheduler)
         self.adapters = Adapters(self.scheduler, self.executor, self.grammars.queue)
         self.live = Live(
@@ -146,7 +149,7 @@ class EngineCore:
 
     def _settle_oldest(self) -> None:
         batch, future = self.in_flight.popleft()
-        settle(self.scheduler, batch, future.result(), self._deltas)
+        self._settle(self.scheduler, batch, future.result(), self._deltas)
 
     def _settle_all(self) -> None:
         while self.in_flight:

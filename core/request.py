@@ -47,6 +47,9 @@ class Request:
         self.tokens = array("i", source.prompt.tobytes())
         self.prompt_len = len(self.tokens) - source.resumed
         self.max_len = min(self.prompt_len + (params.max_tokens or max_model_len), max_model_len)
+        self.pooling = source.pooling
+        if self.pooling:  # its vector is booked as one token, which needs no room in the context
+            self.max_len = self.prompt_len + 1
         self.rank: tuple[int, float, int] = (source.priority, source.arrival_time, serial)
         """Lower ranks are admitted first and preempted last."""
         self.block_keys: dict[int, list[bytes]] = {}
@@ -70,8 +73,10 @@ class Request:
         """How many leading tokens may come from the cache rather than be computed.
 
         The last token is always computed, for its logits. So is any part of the prompt whose
-        logprobs are still owed.
+        logprobs or hidden states are still owed.
         """
+        if self.pooling and self.pooling.per_token:
+            return 0
         scored = len(self.prompt_logprobs)
         if self.params.prompt_logprobs is not None and scored < self.prompt_len - 1:
             return scored

@@ -36,7 +36,7 @@ def settle(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbo
         delta = Delta(request.id, [], weights_version=kv.weights_version)
         outbox[request.client].append(delta)
         if len(request.tokens) == request.prompt_len:
-            delta.started = _started(request)
+            delta.started = started(request)
             metrics.first_token(request, now)
         if token == NO_TOKEN:
             error = result.failures.get(run.row) or ErrorInfo.of(_why_no_token(request))
@@ -59,7 +59,7 @@ def settle(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbo
     scheduler.totals.generated_tokens += len(previous_times)
 
 
-def _started(request: Request) -> Started:
+def started(request: Request) -> Started:
     assert request.admitted_at is not None
     wanted = request.params.prompt_logprobs is not None
     return Started(

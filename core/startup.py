@@ -3,7 +3,7 @@
 import dataclasses
 import time
 
-from hotloop.core import memory_plan
+from hotloop.core import memory_plan, pooling
 from hotloop.core.executor.base import Executor, Owner, Report
 from hotloop.core.executor.distributed import DistributedExecutor
 from hotloop.core.executor.processes import ProcessLauncher
@@ -32,9 +32,9 @@ def start(args: EngineArgs, executor: Executor, report: Report) -> EngineConfig:
     began = time.monotonic()
     model, device = executor.inspect(args, report)
     fitted = _fit_to_sharing(_fit_to_model(args, model, device, report), device, report)
-    config = resolve_config(fitted, model, device, report)
+    config = pooling.fit_config(args, resolve_config(fitted, model, device, report))
     report(f"Loading {model.name} on {device.name} in {config.dtype}")
-    memory = executor.load(config, report)
+    memory = pooling.fit_memory(args, config, executor.load(config, report))
     config = memory_plan.size_cache(args, config, memory, report)
     executor.start(config, report)
     report(f"Ready after {time.monotonic() - began:.1f} s")

@@ -8,6 +8,9 @@ from hotloop.client.io_processors import IOProcessor
 from hotloop.client.llm import LLM
 from hotloop.client.llm_engine import LLMEngine
 from hotloop.client.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from hotloop.client.pooling.outputs import ClassificationOutput, ClassificationRequestOutput, EmbeddingOutput, EmbeddingRequestOutput, PoolingOutput, PoolingRequestOutput, ScoringOutput, ScoringRequestOutput
+from hotloop.client.pooling.params import PoolingParams
+from hotloop.protocol.pooling import PoolerConfig
 from hotloop.client.prompts import PromptType, TextPrompt, TokensPrompt
 from hotloop.client.telemetry.loggers import StatLogger
 from hotloop.client.telemetry.metrics import Counter, Gauge, Histogram, Metric
@@ -41,6 +44,16 @@ AsyncLLMEngine = AsyncLLM
 
 __all__ = [
     "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "PoolingOutput",
+    "PoolingRequestOutput",
+    "ScoringOutput",
+    "ScoringRequestOutput",
+    "PoolingParams",
+    "PoolerConfig",
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",

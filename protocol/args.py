@@ -11,6 +11,7 @@ import msgspec
 
 from hotloop.protocol.errors import ConfigError, UnknownArgumentError
 from hotloop.protocol.experts import EPLBConfig
+from hotloop.protocol.pooling import PoolerConfig
 from hotloop.protocol.transfer import KVTransferConfig
 
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
@@ -132,6 +133,13 @@ class EngineArgs:
         None, "Classes that edit logits, each as MODULE:NAME, beside those of installed plugins."
     )
     io_processor_plugin: str | None = _arg(None, "The plugin that converts inputs and outputs.")
+    runner: Literal["auto", "generate", "pooling"] = _arg(
+        "auto", "Whether the model generates or pools. By default the checkpoint decides."
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = _arg(
+        "auto", "What a pooling model gives. embed leaves out the checkpoint's head."
+    )
+    pooler_config: PoolerConfig | None = _arg(None, "Replaces the checkpoint's way to pool.")
     tensor_parallel_size: Ranks = _arg(1, "The number of ranks that share each layer.")
     pipeline_parallel_size: Ranks = _arg(1, "The number of stages that share the layers.")
     pipeline_layer_partition: list[Positive] | None = _arg(

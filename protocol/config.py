@@ -14,6 +14,7 @@ from hotloop.protocol.args import (
 )
 from hotloop.protocol.experts import EPLBConfig
 from hotloop.protocol.media import MediaSpec
+from hotloop.protocol.pooling import PoolingInfo
 from hotloop.protocol.tasks import Task, check_task
 from hotloop.protocol.transfer import KVTransferConfig
 
@@ -72,6 +73,8 @@ class ModelInfo(msgspec.Struct, frozen=True):
     media: MediaSpec | None = None
     tasks: tuple[Task, ...] = ("generate",)
     """What `get_supported_tasks` returns."""
+    pooling: PoolingInfo | None = None
+    """Set if the model pools its hidden states, in which case it does not generate."""
 
     def check_task(self, task: str) -> None:
         check_task(task, self.tasks, self.name)

@@ -13,6 +13,7 @@ from hotloop.protocol.grammar import Grammar
 from hotloop.protocol.media import MediaItem, ResetMediaCache
 from hotloop.protocol.metrics import Measures
 from hotloop.protocol.params import TokenParams
+from hotloop.protocol.pooling import Pool
 
 PROTOCOL_VERSION = 3
 
@@ -45,6 +46,8 @@ class NewRequest(msgspec.Struct, omit_defaults=True):
     cache_salt: str | None = None
     is_sibling: bool = False
     """Whether it is a further sample of the request before it."""
+    pooling: Pool | None = None
+    """With it, the request ends with a vector when its prompt is computed."""
     grammar: Grammar | None = None
     media: list[MediaItem] = []
     """In the order of the tokens that they fill."""
@@ -161,6 +164,8 @@ class Finished(msgspec.Struct, omit_defaults=True):
     stop_token_id: int | None = None
     """Set when one of `stop_token_ids` ended the request; None for an end-of-sequence id."""
     error: ErrorInfo | None = None
+    pooled: np.ndarray | None = None
+    """A pooling request's float32 result, before any activation."""
 
 
 class Delta(msgspec.Struct, array_like=True, gc=False):

@@ -7,6 +7,7 @@ from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.media import Encode, Fill
 from hotloop.protocol.messages import TokenLogprobs
 from hotloop.protocol.params import TokenParams
+from hotloop.protocol.pooling import Pool
 from hotloop.protocol.transfer import Transfer
 
 NO_TOKEN = -1
@@ -29,6 +30,7 @@ class Join(msgspec.Struct):
     """Every id that would end the request. They are masked until `min_tokens`."""
     bad_word_ids: list[list[int]]
     adapter_slot: int | None = None
+    pooling: Pool | None = None
     media: list[tuple[int, tuple[int, ...]]] = []
     """Each item's first token, and the shape of its data."""
 
@@ -136,4 +138,6 @@ class StepResult(msgspec.Struct):
     """One list for each of `plan.proposing`."""
     failures: dict[int, ErrorInfo] = {}
     """By row: why a logits processor left it no token."""
+    pooled: list[np.ndarray] = []
+    """From a pooling model, in place of `tokens`."""
     encoder_seconds: float = 0.0

@@ -120,6 +120,7 @@ def check_request(request: NewRequest, config: EngineConfig) -> None:
     """Check a request against the engine that is to run it."""
     params, vocab = request.params, config.model.vocab_size
     _check_prompt(request.prompt, config)
+    _check_pooling(request, config)
     _check_token_params(params)
     extra_args.checked_copy(params.extra_args)
     unfinished = min(len(request.prompt), params.max_tokens or len(request.prompt)) - 1
@@ -164,7 +165,13 @@ def _check_prompt(prompt: np.ndarray, config: EngineConfig) -> None:
         raise InvalidRequestError("prompt_token_ids", "must be a flat array of 32-bit integers")
     if not len(prompt):
         raise InvalidRequestError("prompt", "is empty; it needs at least one token")
-    if len(prompt) >= config.max_model_len:
+    if config.model.pooling and len(prompt) > config.max_model_len:
+        raise InvalidRequestError(
+            "prompt",
+            f"has {len(prompt)} tokens, but the context (max_model_len) is "
+            f"{config.max_model_len}; truncate_prompt_tokens=-1 would cut it to fit",
+        )
+    if not config.model.pooling and len(prompt) >= config.max_model_len:
         raise InvalidRequestError(
             "prompt",
             f"has {len(prompt)} tokens, but the context (max_model_len) of {config.max_model_len} "
@@ -172,6 +179,19 @@ def _check_prompt(prompt: np.ndarray, config: EngineConfig) -> None:
         )
     extremes = (int(prompt.min()), int(prompt.max()))
     _in_vocabulary("prompt_token_ids", extremes, config.model.vocab_size)
+
+
+def _check_pooling(request: NewRequest, config: EngineConfig) -> None:
+    model, pool, params = config.model, request.pooling, request.params
+    if (pool is None) != (model.pooling is None):
+        model.check_task("embed" if model.pooling is None else "generate")
+    if pool is None or model.pooling is None:
+        return
+    if request.grammar or request.resumed or params.prompt_logprobs is not None:
+        raise InvalidRequestError("pooling", "cannot go with a grammar, logprobs or earlier output")
+    if not any(task.startswith("token_") == pool.per_token for task in model.tasks):
+        model.check_task("token_embed" if pool.per_token else "embed")
+    pool.check(len(request.prompt), model.pooling)
 
 
 def _check_token_params(params: TokenParams) -> None:

@@ -18,6 +18,7 @@ from hotloop.protocol.params import SamplingParams
 from hotloop.worker import fp8_config, models
 from hotloop.worker.models.rotary import override_rope
 from hotloop.worker.parallel.sharding import check_size
+from hotloop.worker.pooling import settings as pooling
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -30,6 +31,7 @@ _COMMON_KEYS = (
     "torch_dtype",
     "eos_token_id",
     "quantization_config",
+    *pooling.CONFIG_KEYS,
 )
 _LOADER_OPTIONS = {
     "sharded_state": ("pattern",),
@@ -49,7 +51,7 @@ def locate(args: EngineArgs) -> tuple[Path, bool]:
     """The checkpoint's folder, with its JSON files in it, and whether it is from the Hub."""
     folder = Path(args.model).expanduser()
     if not folder.exists():
-        files = ["config.json", "generation_config.json", INDEX_FILE, _MANIFESTS]
+        files = ["config.json", "generation_config.json", INDEX_FILE, _MANIFESTS, *pooling.FILES]
         return download(args, files, quiet=True), True
     if not folder.is_dir():
         raise CheckpointError(f"model={args.model!r} is a file; give the checkpoint's folder")
@@ -66,8 +68,10 @@ def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
     shape = models.family_of(hf_config).describe(hf_config)
     fp8_config.check(hf_config.get("quantization_config"))
     check_size(hf_config, args.tensor_parallel_size, args.enable_expert_parallel)
+    pools, tasks = pooling.describe(args, folder, hf_config, shape.hidden_size)
     if remote:  # only now that the model is known to run
         files = _weight_files(folder, args)
+        files += pooling.weight_files(pools) if files else []
         if not all((folder / file).exists() for file in files):
             report(f"Fetching the weights of {args.model}")
             folder = download(args, files)
@@ -78,6 +82,8 @@ def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
     dtype = hf_config.get("dtype") or hf_config.get("torch_dtype")
     return ModelInfo(
         name=args.model,
+        tasks=tasks,
+        pooling=pools,
         folder=str(folder.absolute()),
         hf_config=hf_config,
         vocab_size=shape.vocab_size,

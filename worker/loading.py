@@ -15,6 +15,7 @@ from hotloop.worker.models.moe import Experts
 from hotloop.worker.models.rotary import Rotary
 from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.parallel.sharding import shard
+from hotloop.worker.pooling import head
 from hotloop.worker.tensor_files import Stored, list_tensors
 
 
@@ -23,7 +24,11 @@ def load_model(config: EngineConfig, arenas: arena.Arenas, ranks: Ranks) -> tupl
     hf_config = config.model.hf_config
     family = models.family_of(hf_config)
     model = family(hf_config, range(config.model.num_layers), config.max_model_len)
+    if pooling := config.model.pooling:
+        head.attach(model, pooling)
     shard(model, config, ranks)
+    if pooling:
+        head.drop_output_head(model)
     tensors = open_source(model, config)
     fp8.convert(model, config, tensors)
     size = arena.materialize(model, model_dtype(config), arenas, "weights")
@@ -52,4 +57,5 @@ def open_source(model: CausalLM, config: EngineConfig) -> dict[str, Stored] | No
         return None
     if load_format != "safetensors" and (saved := open_saved(model, config)) is not None:
         return saved
-    return aliases.resolve(model.whole, list_tensors(Path(config.model.folder), model.prefix))
+    tensors = list_tensors(Path(config.model.folder), model.prefix)
+    return aliases.resolve(model.whole, tensors | head.tensors_apart(config.model, tensors))

@@ -7,6 +7,7 @@ from hotloop.worker.models.base import CausalLM
 from hotloop.worker.overlay import Overlay
 from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.parallel.pipeline import EarlyStage, SpeculativeStage, Stage
+from hotloop.worker.pooling.runner import PoolingRunner, PoolingStage
 from hotloop.worker.runner import Runner
 from hotloop.worker.speculation.runner import SpeculativeRunner
 
@@ -16,6 +17,8 @@ def make_runner(config: EngineConfig, model: CausalLM, arenas: Arenas, ranks: Ra
     kind: type[Runner]
     if not ranks.is_last:
         kind = EarlyStage
+    elif config.model.pooling:
+        kind = PoolingRunner if ranks.is_first else PoolingStage
     elif not ranks.is_first:
         kind = SpeculativeStage if config.speculation else Stage
     else:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from hotloop.client import io_processors
 from hotloop.client.control.base import Awaiting, Steps, control
 from hotloop.client.io_processors import IOProcessor
+from hotloop.client.pooling.params import PoolingParams
 from hotloop.protocol import extend, plugins, validate
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig
@@ -110,7 +111,7 @@ class ExtendCalls:
     def process(
         self,
         prompt: Mapping[str, Any],
-        sampling_params: SamplingParams | None = None,
+        sampling_params: SamplingParams | PoolingParams | None = None,
         request_id: str | None = None,
     ) -> Any:
         """Run `{"data": ...}` through the IO processor and the model, and return its result.

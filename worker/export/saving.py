@@ -23,6 +23,7 @@ from hotloop.worker.export import manifest, tensorized
 from hotloop.worker.export.manifest import Entry, Manifest, Shared
 from hotloop.worker.export.staging import Staging
 from hotloop.worker.models.base import CausalLM
+from hotloop.worker.pooling import settings as pooling
 
 _DEFAULT_SIZE = 2**32
 """Of a file, all of which passes through the host's memory at once."""
@@ -56,6 +57,7 @@ class Saver:
         staging = Staging(Path(order.folder), rank, parallel.size)
         self._staged = {order.id: staging}
         texts = order.tokenizer_files | checkpoint.json_files(config.model, config.dtype)
+        texts |= pooling.json_files(config.model)
         for name, content in texts.items():
             (staging.path / name).parent.mkdir(exist_ok=True)
             (staging.path / name).write_bytes(content)

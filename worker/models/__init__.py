@@ -1,8 +1,10 @@
 """The model families, by the `model_type` of their config.json."""
 
+import re
 from typing import Any
 
 from hotloop.protocol.errors import CheckpointError
+from hotloop.worker.models import bert
 from hotloop.worker.models.base import CausalLM
 from hotloop.worker.models.gpt2 import GPT2
 from hotloop.worker.models.granite import Granite
@@ -10,6 +12,7 @@ from hotloop.worker.models.llama import Llama, MiMo, Mistral, Qwen2, Qwen3
 from hotloop.worker.models.mixtral import GraniteMoe, Mixtral, Qwen3Moe
 
 FAMILIES: dict[str, type[CausalLM]] = {
+    **bert.FAMILIES,
     "gpt2": GPT2,
     "granite": Granite,
     "granitemoe": GraniteMoe,
@@ -50,9 +53,12 @@ def family_of(hf_config: dict[str, Any]) -> type[CausalLM]:
             f"supported are {', '.join(FAMILIES)}, and others with model_impl='auto'"
         )
     names = hf_config.get("architectures") or family.architectures
-    if not isinstance(names, list | tuple) or not any(n in family.architectures for n in names):
+    # A classifier is its family's base model, to which the engine adds the head.
+    listed = names if isinstance(names, list | tuple) else ()
+    bases = (re.sub("For(Sequence|Token)Classification$", "Model", str(name)) for name in listed)
+    if not any(base in family.architectures for base in bases):
         raise CheckpointError(
             f"config.json: architectures {names!r} is not supported; "
-            f"a {model_type} model that generates text is a {family.architectures[0]}"
+            f"a {model_type} model is a {family.architectures[0]}, or a classifier"
         )
     return family

@@ -1,0 +1,1 @@
+"""Embedding, classifying and scoring: requests whose result is a vector."""

@@ -1,0 +1,52 @@
+"""Scores pairs: a cross-encoder reads each pair, and an embedding model compares its halves."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from hotloop.client.pooling.builder import Given
+from hotloop.client.pooling.outputs import Pooled, PoolingOutput
+from hotloop.client.pooling.params import unit
+from hotloop.protocol.config import ModelInfo
+from hotloop.protocol.errors import InvalidRequestError
+
+
+class Scoring:
+    """One query with each document, or each query with its own."""
+
+    def __init__(
+        self, queries: Sequence[Any], documents: Sequence[Any], model: ModelInfo, field: str
+    ) -> None:
+        """field: what the caller calls the queries."""
+        model.check_task("score")
+        if len(queries) not in (1, len(documents)):
+            problem = f"has {len(queries)} entries for {len(documents)} documents; give one, "
+            raise InvalidRequestError(field, problem + "or one for each")
+        count, places = len(queries), range(len(documents))
+        self._is_cross = bool(model.pooling and model.pooling.labels)
+        self._pairs = [(index % count, count + index) for index in places]
+        both = [*queries, *documents]
+        self.rows: list[Given] = (
+            [(both[first], both[second]) for first, second in self._pairs]
+            if self._is_cross
+            else [(each,) for each in both]
+        )
+        """What the model is to read."""
+
+    def scores(self, outputs: Sequence[Pooled]) -> list[Pooled]:
+        """One for each document, from one for each of `rows`."""
+        if self._is_cross:
+            return list(outputs)
+        return [_cosine(outputs[first], outputs[second]) for first, second in self._pairs]
+
+
+def _cosine(query: Pooled, document: Pooled) -> Pooled:
+    if query.error or document.error:
+        return replace(query if query.error else document, request_id=document.request_id)
+    product = unit(query.outputs.data) * unit(document.outputs.data)
+    return replace(
+        document,
+        outputs=PoolingOutput(product.sum(keepdims=True)),
+        prompt_token_ids=query.prompt_token_ids + document.prompt_token_ids,
+        num_cached_tokens=query.num_cached_tokens + document.num_cached_tokens,
+    )

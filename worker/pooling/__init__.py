@@ -1,0 +1,1 @@
+"""Models whose result is a vector: their settings, their heads and their runner."""
