@@ -32,7 +32,7 @@ class Store:
         return None
 
     def _check(self, adapter: Adapter) -> None:
-        """Each copy of a base matrix once, or it would fail only if it was evicted after a weight update."""
+        """Each base matrix once, or an adapter would fail if it was evicted after an update."""
         sketches = (saved.numpy().tobytes() for _, saved in adapter.base_copies.values())
         if (copies := sha256(b"".join(sketches)).digest()) not in self._fitting:
             adapter.check_base_copies()
