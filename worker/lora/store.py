@@ -33,7 +33,7 @@ class Store:
 
     def _check(self, adapter: Adapter) -> None:
         """Each base matrix once, or an adapter would fail if it was evicted after an update."""
-        sketches = (saved.numpy().tobytes() for _, saved in adapter.base_copies.values())
+        sketches = sorted(saved.numpy().tobytes() for _, saved in adapter.base_copies.values())
         if (copies := sha256(b"".join(sketches)).digest()) not in self._fitting:
             adapter.check_base_copies()
             self._fitting.add(copies)
