@@ -137,4 +137,6 @@ def _kind(argument: Any) -> Any:
     """As much of an argument as Triton may specialize a kernel on."""
     if isinstance(argument, int):
         return argument == 1, argument % 16 == 0
-    return type(argument), getattr(argument, "dtype", None)
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16 == 0
+    return type(argument)
