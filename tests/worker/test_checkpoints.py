@@ -202,7 +202,7 @@ def test_omitted_settings_take_the_defaults_of_transformers(model_type, tmp_path
 @pytest.mark.parametrize(
     ("change", "culprit"),
     [
-        ({"model_type": "mamba"}, "model_type"),
+        ({"model_type": "mamba", "architectures": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": None}, "hidden_size"),
