@@ -1,10 +1,16 @@
 """Tiny random checkpoints of any of transformers' model types."""
 
-import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from types import SimpleNamespace
+from unittest import mock
 
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+
+from hotloop.kernels import runtime
 from tests.engine.support import assert_greedy, generate, random_ids, start
 from tests.support.checkpoints import EOS, VOCAB, randomize
+from tests.support.replay import Recording
+from tests.support.triton_device import INTERPRETED
 
 _SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input",
@@ -25,14 +31,16 @@ _SIZES = {
     0: "pad_token_id",
 }
 _SETTINGS = {name: size for size, names in _SIZES.items() for name in names.split()}
+_MIXED = ["sliding_attention", "full_attention"] * 2
 _PECULIAR = {
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 96, "moe_num_experts": 4},
     },
+    "gemma3n_text": {"layer_types": _MIXED},
     "dots1": {"n_shared_experts": 1},
-    "gemma4_text": {"layer_types": ["sliding_attention", "full_attention"] * 2},
-    "gemma4_unified_text": {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "gemma4_text": {"layer_types": _MIXED},
+    "gemma4_unified_text": {"layer_types": _MIXED},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
@@ -54,24 +62,47 @@ def tiny_config(model_type, **overrides):
 def save(folder, model_type, **overrides):
     """Returns the folder's path."""
     model = AutoModelForCausalLM.from_config(tiny_config(model_type, **overrides))
-    randomize(model, 64).save_pretrained(folder)
+    randomize(model, overrides.get("hidden_size", 64)).save_pretrained(folder)
     return str(folder)
 
 
-def reference_of(model):
-    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+def reference_of(model, dtype=torch.float32):
+    options = {"dtype": dtype, "attn_implementation": "eager"}
     return AutoModelForCausalLM.from_pretrained(model, **options).eval()
 
 
-def check_under_pressure(model, **arguments):
+def check_under_pressure(model):
     """The prompts share a prefix, and the cache cannot hold all of them to their end."""
-    prompts = [random_ids(40) + random_ids(extra, seed=extra) for extra in (1, 6, 3, 9)]
-    arguments |= {"block_size": 4, "max_num_batched_tokens": 16, "max_model_len": 64}
-    with start(model, **arguments) as llm:
-        blocks = 17 * len(llm.config.kv_groups)
-    with start(model, num_gpu_blocks_override=blocks, **arguments) as llm:
+    prompts = [random_ids(28) + random_ids(extra, seed=extra) for extra in (1, 6, 3, 9)]
+    cramped = {"block_size": 4, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 16}
+    if len(set(getattr(AutoConfig.from_pretrained(model), "layer_types", None) or ())) > 1:
+        cramped["num_gpu_blocks_override"] *= 2
+    with start(model, **cramped) as llm:
         outputs = generate(llm, prompts[:1], 1, logprobs=3, prompt_logprobs=3)
-        outputs += generate(llm, prompts, 12, logprobs=3)
+        outputs += generate(llm, prompts, 8, logprobs=3)
         stats = llm.get_stats()
     assert_greedy(reference_of(model), outputs)
     assert stats.cached_tokens > 0 and stats.preemptions > 0
+
+
+def assert_serves(llm, reference, length=3):
+    prompts = [random_ids(30), random_ids(7, seed=1)]
+    assert_greedy(reference, generate(llm, prompts, length, logprobs=3))
+
+
+def can_be_captured(model):
+    """Whether a decode and a prefill of a running model survive the stand-in for CUDA graphs."""
+
+    def attend(layer, qkv, *options):
+        return qkv[:, : model.shape.heads * model.shape.head_size].contiguous()
+
+    for tokens in (1, 5):
+        ids = torch.arange(tokens).int()
+        batch = SimpleNamespace(ids=ids, positions=ids, attend=attend, taps=(), wanted=None)
+        batch.read = lambda layer, queries, *options: queries.flatten(1)
+        try:
+            with mock.patch.object(runtime, "target_of", lambda device: INTERPRETED):
+                Recording(lambda batch=batch: model.logits(model(batch)))
+        except RuntimeError:
+            return False
+    return True

@@ -15,7 +15,7 @@ FAMILIES = {
     "phi": {},  # a head with a bias
     "opt": {"word_embed_proj_dim": 32, "vocab_size": 333},  # learned positions, a narrow head
     "stablelm": {},  # layers that drop keywords
-    "smollm3": {},  # layers without RoPE
+    "smollm3": {"no_rope_layer_interval": 2},  # layers without RoPE
     "olmoe": {},  # experts that transformers stacks as it loads them
     "vaultgemma": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},  # mixed layers
 }
@@ -23,7 +23,7 @@ FAMILIES = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_equals_transformers_when_chunked_cached_and_preempted(family, tmp_path):
-    check_under_pressure(save(tmp_path, family, **FAMILIES[family]))
+    check_under_pressure(save(tmp_path, family, **{"num_hidden_layers": 2} | FAMILIES[family]))
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """transformers' model as a `CausalLM`: our memory, attention and products inside its code."""
 
 import functools
+import itertools
 import re
 import zlib
 from collections import Counter
@@ -54,13 +55,17 @@ def _family(kind: Any) -> type["Wrapped"]:
 class Paged:
     """One forward pass's way into the KV cache."""
 
-    def __init__(self, batch: Batch, dtype: torch.dtype) -> None:
-        self.batch, self._dtype, self._layer = batch, dtype, 0
+    def __init__(self, batch: Batch, shape: Shape, dtype: torch.dtype) -> None:
+        self.batch, self._sources, self._dtype = batch, shape.kv_sources, dtype
+        self._layers = itertools.count()
 
     def attend(self, call: calls.Call) -> Tensor:
+        layer, options = next(self._layers), (call.scale, call.soft_cap)
+        if self._sources and (source := self._sources[layer]) != layer:
+            queries = parts.as_rows(call.queries.flatten(1).to(self._dtype))
+            return self.batch.read(source, queries.view(call.queries.shape), *options)
         qkv = torch.cat(call[:3], dim=1).flatten(1).to(self._dtype).contiguous()
-        self._layer += 1
-        return self.batch.attend(self._layer - 1, qkv, HeadTransform(), call.scale, call.soft_cap)
+        return self.batch.attend(layer, qkv, HeadTransform(), *options)
 
 
 class Wrapped(CausalLM):
@@ -120,8 +125,8 @@ class Wrapped(CausalLM):
                 "speculative_config: this model's code does not let a drafter read its layers"
             )
         dtype, in_mask = self.head.weight.dtype, self._study.drops_keywords
-        hidden = calls.run_body(self.body, batch.ids, batch.positions, Paged(batch, dtype), in_mask)
-        hidden = hidden.to(dtype)
+        step = Paged(batch, self.shape, dtype)
+        hidden = calls.run_body(self.body, batch.ids, batch.positions, step, in_mask).to(dtype)
         return hidden.contiguous() if batch.wanted is None else hidden.index_select(0, batch.wanted)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -160,7 +165,7 @@ def _tap(index: int, layer: nn.Module, args: tuple[Any, ...], named: dict[str, A
 class Others(Aliased):
     """The slots of the tensors that stay in transformers' modules, and checkpoints' other names."""
 
-    def __init__(self, theirs: nn.Module, prefix: str, found: Study) -> None:
+    def __init__(self, theirs: Any, prefix: str, found: Study) -> None:
         super().__init__()
         self._layout = found.layout
         ours = [each for each in theirs.modules() if isinstance(each, Loadable)]
@@ -174,6 +179,8 @@ class Others(Aliased):
             for path, module, name, tensor in building.tensors_of(theirs)
             if path not in found.constants and not isinstance(module, parts.Routed)
         ]
+        embedding = theirs.get_input_embeddings()
+        tensors.sort(key=lambda each: each[1] is not embedding)  # a tied matrix goes by that name
         seen = {tensor for path, *_, tensor in tensors if path in placed}
         for path, module, name, tensor in tensors:
             if tensor not in seen:

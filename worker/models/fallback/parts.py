@@ -30,7 +30,7 @@ class Product(Linear):
         self.in_features, self.out_features = theirs.in_features, theirs.out_features
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.product(Stream(_rows(x)), dtype=self.result_type)
+        y = self.product(Stream(as_rows(x)), dtype=self.result_type)
         return y.view(*x.shape[:-1], self.out_features)
 
 
@@ -65,7 +65,7 @@ class Routed(Experts):
             yield from self._matrices(expert, expert)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
-        return self.run(_rows(x), Routes(_rows(weights.float()), _rows(ids.int())))
+        return self.run(as_rows(x), Routes(as_rows(weights.float()), as_rows(ids.int())))
 
 
 def is_swiglu_experts(module: Any) -> bool:
@@ -88,7 +88,7 @@ def suits_our_kernels(path: str, module: nn.Module) -> bool:
     return not (module.in_features % _ALIGNED or module.out_features % _ALIGNED)
 
 
-def _rows(x: Tensor) -> Tensor:
+def as_rows(x: Tensor) -> Tensor:
     """As a matrix that starts its memory: Triton compiles a kernel again for another alignment."""
     x = x.reshape(-1, x.shape[-1])
     is_ready = x.is_contiguous() and not x.storage_offset()

@@ -81,6 +81,12 @@ class Recorder:
         self.results.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), values).flatten(1))
         return self.results[-1].clone()
 
+    @property
+    def kv_sources(self) -> tuple[int, ...]:
+        """As in `Shape`. The calls are kept, so only the same tensors have the same addresses."""
+        kinds = [(c.keys.data_ptr(), c.values.data_ptr(), c.mask.window) for c in self.calls]
+        return tuple(map(kinds.index, kinds)) if len(set(kinds)) < len(kinds) else ()
+
     def _check(self, call: Call) -> None:
         for name, value in call.options.items():
             is_off = value is None or (isinstance(value, int | float) and not value)

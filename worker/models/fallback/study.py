@@ -116,6 +116,7 @@ def _shape(model: Any, recorder: Recorder, hidden: Tensor, logits: Tensor, tied:
         max_positions=positions,
         tied=tied,
         windows=tuple(call.mask.window for call in recorder.calls),
+        kv_sources=recorder.kv_sources,
     ).checked()
 
 
