@@ -4,7 +4,7 @@ import asyncio
 import math
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from hotloop.client.control.base import Awaiting
 from hotloop.client.fleet import calls
@@ -24,6 +24,13 @@ from hotloop.client.pooling.outputs import Pooled
 from hotloop.client.pooling.params import PoolingParams
 from hotloop.client.prompts import PromptType
 from hotloop.client.request import Request
+from hotloop.client.speech.audio import Audio
+from hotloop.client.speech.transcription import (
+    TranscribeOptions,
+    Transcriber,
+    Transcription,
+    run_streams,
+)
 from hotloop.client.telemetry.metrics import PREFIX, Metric
 from hotloop.protocol import extend
 from hotloop.protocol.args import EngineArgs
@@ -126,6 +133,11 @@ class AsyncLLM(Frontend, Awaiting):
         if request.error is not None:
             raise request.error
         yield request.take_output()
+
+    async def transcribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcription:
+        """As `LLM.transcribe`. Cancelling aborts it."""
+        job = await asyncio.to_thread(Transcriber, self.config, self._tokenizer, audio, options)
+        return await run_streams(job, self.generate)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End every stream with one of these ids, with `finish_reason="abort"`."""

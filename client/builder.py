@@ -1,5 +1,6 @@
 """Builds checked requests from what callers pass. Every entry point comes through here."""
 
+import dataclasses
 import hashlib
 import itertools
 import random
@@ -54,6 +55,9 @@ class RequestBuilder:
         self, prompts: Sequence[Any], tokenization_kwargs: Mapping[str, Any] | None
     ) -> list[Prompt | InvalidRequestError]:
         tokenization = Tokenization.of(tokenization_kwargs, self._config.max_model_len)
+        if self.media.modality == "audio" and tokenization.add_special_tokens is None:
+            # Whisper's tokenizer would wrap the text as a finished transcript.
+            tokenization = dataclasses.replace(tokenization, add_special_tokens=False)
         return read_prompts(prompts, self._tokenizer, tokenization, self.media)
 
     def prompt(self, prompt: Any, tokenization_kwargs: Mapping[str, Any] | None) -> Prompt:

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, Unpack
 
 from hotloop.client.frontend import Attachment, BlockingFrontend
 from hotloop.client.llm_engine import LLMEngine
@@ -16,6 +16,8 @@ from hotloop.client.pooling.outputs import refused
 from hotloop.client.progress import ProgressBar
 from hotloop.client.prompts import PromptType, as_batch, text_of
 from hotloop.client.request import Request
+from hotloop.client.speech.audio import Audio
+from hotloop.client.speech.transcription import TranscribeOptions, Transcriber, Transcription
 from hotloop.client.text.chat import ChatFormat, Conversation
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import InvalidRequestError
@@ -82,8 +84,7 @@ class LLM(BlockingFrontend, PoolingCalls):
         on_error: OnError = "raise",
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each in a list. Otherwise like `generate`."""
-        if self.config.model.pooling:  # or the error would be about its chat template
-            self.config.model.check_task("generate")
+        self.config.model.check_task("generate")
         chat_format = ChatFormat.of(
             self.get_tokenizer(),
             chat_template,
@@ -97,6 +98,14 @@ class LLM(BlockingFrontend, PoolingCalls):
         tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}
         rows = self._prepare(texts, sampling_params, lora_request, priority, tokenization, on_error)
         return self._run(rows, use_tqdm, on_error)
+
+    def transcribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcription:
+        """Write down a recording of any length: a path, a file's bytes, or (samples, rate)."""
+        job = Transcriber(self.config, self._tokenizer, audio, options)
+        while job.windows:
+            results = self.generate(job.prompts, job.params, use_tqdm=False)
+            job.accept([result.outputs[0] for result in results])
+        return job.result()
 
     def _prepare(
         self,

@@ -34,7 +34,13 @@ class TokensPrompt(TypedDict):
     """For an encoder that pools."""
 
 
-PromptType = str | TextPrompt | TokensPrompt | list[int]
+class ExplicitEncoderDecoderPrompt(TypedDict):
+    encoder_prompt: TextPrompt | TokensPrompt
+    """With the audio, and no text."""
+    decoder_prompt: str | TextPrompt | TokensPrompt | list[int] | None
+
+
+PromptType = str | TextPrompt | TokensPrompt | ExplicitEncoderDecoderPrompt | list[int]
 
 _MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs")
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", *_MEDIA_KEYS)
@@ -92,7 +98,8 @@ def text_of(prompt: Any) -> str | None:
 
 
 def has_media(prompt: Any) -> bool:
-    return isinstance(prompt, Mapping) and any(prompt.get(key) is not None for key in _MEDIA_KEYS)
+    keys = (*_MEDIA_KEYS, "encoder_prompt")
+    return isinstance(prompt, Mapping) and any(prompt.get(key) is not None for key in keys)
 
 
 def read_prompts(
@@ -101,8 +108,10 @@ def read_prompts(
     """Token ids for each prompt, or the reason that it has none. Texts are tokenized together."""
     results: list[Prompt | InvalidRequestError] = []
     untokenized: list[tuple[Prompt, str]] = []
-    for given in prompts:
+    prompts = list(prompts)
+    for index, given in enumerate(prompts):
         try:
+            given = prompts[index] = media.flattened(given)
             prompt, text = _parse(given, tokenizer is not None, options)
         except InvalidRequestError as error:
             results.append(error)

@@ -1,6 +1,7 @@
 """Fills in every default, from the arguments, the checkpoint and the device."""
 
 from hotloop.core.connectors.settings import resolve_connectors
+from hotloop.core.cross_attention import cross_groups
 from hotloop.core.executor.base import Report
 from hotloop.core.kv_groups import with_windows
 from hotloop.protocol.args import EngineArgs
@@ -59,13 +60,13 @@ def resolve_config(
             "the libraries used otherwise sum in an order that depends on the batch"
         )
     block_size = args.block_size or (64 if gpu else 16)
-    vocab = model.vocab_size
+    vocab, cross = model.vocab_size, cross_groups(args, model, block_size)
     kv_transfer, offloading_bytes = resolve_connectors(args)
     config = EngineConfig(
         model=model,
         device=device,
         dtype=dtype,
-        kv_groups=(KVGroup("full", tuple(range(model.num_layers)), block_size),),
+        kv_groups=(KVGroup("full", tuple(range(model.num_layers)), block_size), *cross),
         max_model_len=_context(args, model, report),
         max_num_seqs=args.max_num_seqs or min(seqs, tokens),
         max_num_batched_tokens=tokens,

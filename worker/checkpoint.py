@@ -82,7 +82,7 @@ def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
     dtype = hf_config.get("dtype") or hf_config.get("torch_dtype")
     return ModelInfo(
         name=args.model,
-        tasks=tasks,
+        tasks=tasks if pools else models.family_of(hf_config).tasks,
         pooling=pools,
         folder=str(folder.absolute()),
         hf_config=hf_config,

@@ -73,8 +73,9 @@ class Runner:
         self.inputs = Inputs(config, self._layouts, self.device)
         self.sampler = Sampler(config, overlay, self.inputs, ranks)
         self.graphs = Graphs()
+        count = config.model.num_layers  # a layer's cross-attention is numbered that much higher
         self._groups = tuple(
-            replace(group, layers=tuple(x for x in group.layers if x in self.model.stage))
+            replace(group, layers=tuple(x for x in group.layers if x % count in self.model.stage))
             for group in config.kv_groups
         )
         self.cache = KVCache(self._groups, self._layouts, 1, arenas)

@@ -1,5 +1,7 @@
 """From hidden states to tokens: the output head, the logit edits and the draw, in slices."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,9 @@ SCORED_SLICE = 128
 
 
 class Sampler:
+    model_rules: Callable[[Tensor, Tensor, RowState, Tensor | None], None] | None = None
+    """A model's own limits on what it draws, with the arguments of `apply_rules`."""
+
     def __init__(
         self, config: EngineConfig, overlay: Overlay, inputs: Inputs, ranks: Ranks
     ) -> None:
@@ -78,6 +83,8 @@ class Sampler:
 
         apply_rules(logits, rows, state, behind)
         apply_penalties(logits, rows, state, self._tallies, behind)
+        if self.model_rules:
+            self.model_rules(logits, rows, state, behind)
         if edited:
             self.processors.apply(logits, part, state.positions(rows, behind))
             self._ranks.tensor.broadcast(logits, 0)  # a caller's code may differ from rank to rank

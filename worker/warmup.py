@@ -70,6 +70,8 @@ def compile_kernels(runner: Runner) -> list[object]:
         inputs.stage(made_up_step(config, [1]))
         runner.exercise_sampling(_powers_of_two(SLICE))
         runner.exercise(_powers_of_two(config.max_num_batched_tokens))
+        if runner.encoder:
+            runner.encoder.compile()
     return compiled
 
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from hotloop.client.speech.prompts import AudioProcessor, is_pair, joined
 from hotloop.client.text.tokenizer import Tokenizer
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig
@@ -23,7 +24,9 @@ class Processor(Protocol):
         """
 
 
-PROCESSORS: dict[str, Callable[[EngineArgs, EngineConfig, Tokenizer | None], Processor]] = {}
+PROCESSORS: dict[str, Callable[[EngineArgs, EngineConfig, Tokenizer | None], Processor]] = {
+    "audio": AudioProcessor,
+}
 """By modality."""
 
 
@@ -32,6 +35,14 @@ class MediaReader:
         spec, self._name = config.model.media, config.model.name
         self.modality = spec.modality if spec else None
         self._processor = PROCESSORS[spec.modality](args, config, tokenizer) if spec else None
+
+    def flattened(self, prompt: Any) -> Any:
+        """An explicit encoder/decoder prompt as an ordinary one. Any other stays as it is."""
+        if not is_pair(prompt):
+            return prompt
+        if not isinstance(self._processor, AudioProcessor):
+            raise InvalidRequestError("encoder_prompt", f"{self._name} is not an encoder-decoder")
+        return joined(prompt, self._processor.speech.decoder_start_token_id)
 
     def read(
         self, token_ids: np.ndarray, data: Any, options: Any

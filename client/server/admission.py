@@ -36,7 +36,7 @@ class Admission:
 
     def __init__(self, limit: int, ledger: Ledger | None = None, index: int = 0) -> None:
         """index: this frontend's place in the ledger."""
-        self._limit = limit
+        self.limit = limit
         self._ledger = ledger or Ledger()
         self._index = index
         self._drained = asyncio.Event()
@@ -49,19 +49,19 @@ class Admission:
     @contextlib.contextmanager
     def hold(self, count: int) -> Iterator[None]:
         self.check_open()
-        if count > self._limit:  # not a 429, since no retry could succeed
+        if count > self.limit:  # not a 429, since no retry could succeed
             raise ApiError(
                 400,
-                f"n times the number of prompts is {count}; the limit is {self._limit}",
+                f"n times the number of prompts is {count}; the limit is {self.limit}",
                 param="n",
             )
         counts = self._ledger.counts
         counts[self._index] += count  # first, so that two frontends cannot take the same room
         try:
-            if (held := self.held) > self._limit:
+            if (held := self.held) > self.limit:
                 raise ApiError(
                     429,
-                    f"the queue holds {held - count} sequences of at most {self._limit}, "
+                    f"the queue holds {held - count} sequences of at most {self.limit}, "
                     f"and has no room for {count} more; try again shortly",
                     code="queue_full",
                 )

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 INLINE_WEIGHT = 4096
 """Work up to this weight takes a millisecond or two, and runs on the loop."""
-_HEAVY_WEIGHT = 2**20
+HEAVY_WEIGHT = 2**20
 
 
 class Offload:
@@ -23,5 +23,5 @@ class Offload:
         """weight: the cost, in bytes of text to tokenize."""
         if weight <= INLINE_WEIGHT:
             return work()
-        threads = self._heavy if weight > _HEAVY_WEIGHT else self._medium
+        threads = self._heavy if weight > HEAVY_WEIGHT else self._medium
         return await asyncio.get_running_loop().run_in_executor(threads, work)

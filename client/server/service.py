@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Mapping
 import msgspec
 from msgspec import Struct
 
-from hotloop.client.server import fields, structure, tokens
+from hotloop.client.server import fields, forms, structure, tokens
 from hotloop.client.server.admission import Admission, Ledger
 from hotloop.client.server.catalog import Catalog
 from hotloop.client.server.chat import ChatGeneration
@@ -27,6 +27,8 @@ from hotloop.client.server.requests import (
 )
 from hotloop.client.server.responses.generation import ResponseGeneration
 from hotloop.client.server.settings import Settings
+from hotloop.client.server.speech import Speech
+from hotloop.client.server.speech_messages import TranscriptionRequest
 
 _SEQUENCE_WEIGHT = 64
 """Building one sequence takes about as long as tokenizing this many bytes."""
@@ -70,6 +72,7 @@ class Service:
         origin = Origin(self.engine, name, self._defaults, trace_headers, adapter)
         self.engine.check_alive()
         if isinstance(request, GenerationRequest):
+            self.engine.config.model.check_task("generate")
             await self.engine.check_available()
         count = _count_sequences(request)
         with self.admission.hold(count), fields.naming(request):
@@ -82,6 +85,23 @@ class Service:
                     yield stream
             else:
                 yield await prepared.whole(self._offload)
+
+    async def parse_form(self, body: bytes, content_type: str, kind: type[RequestT]) -> RequestT:
+        weight = len(body) // _JSON_DISCOUNT
+        return await self._offload.run(weight, lambda: forms.parse(body, content_type, kind))
+
+    @contextlib.asynccontextmanager
+    async def transcribe(
+        self, request: TranscriptionRequest, trace_headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator[Struct | str | Stream]:
+        """As `answer`."""
+        await self.catalog.find(request.model)
+        self.engine.config.model.check_task("transcription")
+        self.engine.check_alive()
+        await self.engine.check_available()
+        speech = Speech(self.engine, request, trace_headers, self._offload)
+        async with speech.answer(self.admission) as reply:
+            yield reply
 
     def _prepare(self, origin: Origin, request: ModelRequest) -> Generation | Struct:
         match request:

@@ -43,7 +43,9 @@ def test_every_reference_resolves_and_keys_are_declared_where_needed(reciting, s
     assert "security" not in server.http.get("/openapi.json").text
 
 
-@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.name)
+@pytest.mark.parametrize(
+    "route", [r for r in ROUTES if not r.is_form], ids=lambda route: route.name
+)
 def test_each_route_takes_and_gives_what_is_documented(reciting, route):
     document = reciting.http.get("/openapi.json").json()
     for schema in document["components"]["schemas"].values():

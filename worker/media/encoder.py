@@ -51,6 +51,9 @@ class Encoder:
             ended = self._now()
             self.seconds = lambda: _between(began, ended)
 
+    def compile(self) -> None:
+        """Launch every variant of the Triton kernels that it uses."""
+
     def exercise(self) -> None:
         """Encode the most that is encoded at once, to measure its memory."""
         spec = self.spec

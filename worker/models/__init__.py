@@ -10,6 +10,7 @@ from hotloop.worker.models.gpt2 import GPT2
 from hotloop.worker.models.granite import Granite
 from hotloop.worker.models.llama import Llama, MiMo, Mistral, Qwen2, Qwen3
 from hotloop.worker.models.mixtral import GraniteMoe, Mixtral, Qwen3Moe
+from hotloop.worker.models.whisper import Whisper
 
 FAMILIES: dict[str, type[CausalLM]] = {
     **bert.FAMILIES,
@@ -23,6 +24,7 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "whisper": Whisper,
 }
 
 

@@ -11,6 +11,7 @@ from hotloop.kernels.operands import Stream
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import CheckpointError
 from hotloop.protocol.media import MediaSpec
+from hotloop.protocol.tasks import Task
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.layers import Embedding, Linear, Loadable, Normalization
 from hotloop.worker.models.slots import Cut, Slot
@@ -85,6 +86,7 @@ class CausalLM(nn.Module):
     """What tensor names start with in a checkpoint that has the output head."""
     config_keys: ClassVar[tuple[str, ...]]
     """What the family reads from config.json."""
+    tasks: ClassVar[tuple[Task, ...]] = ("generate",)
     spare_prefixes: ClassVar[tuple[str, ...]] = ()
     """Of the checkpoint's tensors that are not the model's own, such as a drafter's."""
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 from starlette import routing
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import hotloop
@@ -18,6 +18,7 @@ from hotloop.client.server.replies import Status, Version
 from hotloop.client.server.requests import GenerationRequest, ModelRequest
 from hotloop.client.server.service import Service
 from hotloop.client.server.settings import Settings
+from hotloop.client.server.speech_messages import TranscriptionRequest
 from hotloop.client.server.web import openapi, wire
 from hotloop.client.server.web.auth import RequireKey
 from hotloop.client.server.web.routes import ADMIN_ROUTES, ROUTES, Route
@@ -127,7 +128,8 @@ class _Endpoint:
                 response = content if isinstance(content, Response) else wire.json_response(content)
                 await response(scope, receive, send)
             else:
-                reply = self._reply(request, await wire.read_body(request), send)
+                answer = self._transcribe if self._route.is_form else self._reply
+                reply = answer(request, await wire.read_body(request), send)
                 await wire.until_disconnect(reply, receive)
         except ClientDisconnect:
             pass
@@ -147,6 +149,20 @@ class _Endpoint:
                 await wire.json_response(reply)(request.scope, request.receive, send)
             else:
                 await wire.send_events(reply, send, self._route.named_events, _has_logprobs(parsed))
+
+    async def _transcribe(self, request: Request, body: bytes, send: Send) -> None:
+        headers, kind = request.headers, self._route.request
+        assert kind and issubclass(kind, TranscriptionRequest)
+        form = await self._service.parse_form(body, headers.get("content-type", ""), kind)
+        del body
+        trace = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
+        async with self._service.transcribe(form, trace or None) as reply:
+            if isinstance(reply, Struct):
+                await wire.json_response(reply)(request.scope, request.receive, send)
+            elif isinstance(reply, str):
+                await PlainTextResponse(reply)(request.scope, request.receive, send)
+            else:
+                await wire.send_events(reply, send, named=False, ahead=False)
 
 
 async def _options(request: Request, kind: type[Options]) -> Options:

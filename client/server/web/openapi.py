@@ -9,10 +9,12 @@ import msgspec
 from hotloop.client.server.replies import ErrorResponse
 from hotloop.client.server.web.routes import ADMIN_ROUTES, ROUTES, Route
 
+_FORM = "multipart/form-data"
+
 
 def document(version: str, has_key: bool, has_admin: bool) -> dict[str, Any]:
     routes = ROUTES + ADMIN_ROUTES if has_admin else ROUTES
-    used = (kind for route in routes for kind in (_body(route), route.response, *route.events))
+    used = (kind for route in routes for kind in (_body(route), *_replies(route), *route.events))
     kinds = list(dict.fromkeys([ErrorResponse, *filter(None, used)]))
     found, components = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
@@ -33,13 +35,16 @@ def document(version: str, has_key: bool, has_admin: bool) -> dict[str, Any]:
 
 
 def _operation(route: Route, schemas: dict[Any, Any], has_key: bool) -> dict[str, Any]:
-    def json(kind: Any) -> dict[str, Any]:
-        return {"application/json": {"schema": schemas[kind]}}
+    def json(*kinds: Any) -> dict[str, Any]:
+        each = [schemas[kind] for kind in kinds]
+        return {"application/json": {"schema": {"anyOf": each} if each[1:] else each[0]}}
 
     guarded = route.options is not None or (has_key and route.needs_key)
-    content = json(route.response)
+    content = json(*_replies(route))
     if route.response is str:
         content = {"text/plain": {"schema": schemas[str]}}
+    if route.is_form:
+        content["text/plain"] = {"schema": {"type": "string"}}
     if route.events:
         content["text/event-stream"] = _stream(route, [schemas[kind] for kind in route.events])
     replies = {"200": {"description": "OK", "content": content}}
@@ -58,7 +63,7 @@ def _operation(route: Route, schemas: dict[Any, Any], has_key: bool) -> dict[str
         required = any(field.required for field in msgspec.structs.fields(body))
         operation["requestBody"] = {
             "required": bool(route.request) or required,
-            "content": json(body),
+            "content": {_FORM: {"schema": schemas[body]}} if route.is_form else json(body),
         }
     if guarded:
         operation["security"] = [{"admin_key" if route.options else "key": []}]
@@ -67,6 +72,10 @@ def _operation(route: Route, schemas: dict[Any, Any], has_key: bool) -> dict[str
 
 def _body(route: Route) -> Any:
     return None if route.in_query else route.request or route.options
+
+
+def _replies(route: Route) -> tuple[Any, ...]:
+    return route.response if isinstance(route.response, tuple) else (route.response,)
 
 
 def _query(options: Any) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hotloop.client.server import replies, requests
+from hotloop.client.server import speech_messages as speech
 from hotloop.client.server.admin import messages as admin
 from hotloop.client.server.responses.replies import EVENTS, Response
 
@@ -16,7 +17,7 @@ class Route:
     path: str
     summary: str
     response: Any
-    """`str` is plain text, and any other type JSON."""
+    """`str` is plain text, and any other type JSON. A tuple is any one of its types."""
     request: type[requests.ModelRequest] | None = None
     events: tuple[Any, ...] = ()
     """The types of its events, if it can stream."""
@@ -28,6 +29,8 @@ class Route:
     """What an admin route takes. Like vLLM, it documents them in the query if `in_query`."""
     in_query: bool = False
     changes: bool = False
+    is_form: bool = False
+    """Whether it takes a multipart form, which may ask for plain text in place of JSON."""
 
     @property
     def method(self) -> str:
@@ -35,6 +38,13 @@ class Route:
 
 
 _POST_ERRORS = (400, 404, 413, 429, 503)
+
+
+def _audio(name: str, path: str, summary: str, request: type[requests.ModelRequest]) -> Route:
+    reply = speech.Transcript, speech.VerboseTranscript
+    events = speech.TranscriptDelta, speech.TranscriptDone, replies.ErrorResponse
+    return Route(name, path, summary, reply, request, events, _POST_ERRORS, is_form=True)
+
 
 ROUTES = (
     Route(
@@ -80,6 +90,18 @@ ROUTES = (
         replies.Detokenized,
         requests.DetokenizeRequest,
         errors=_POST_ERRORS,
+    ),
+    _audio(
+        "transcribe",
+        "/v1/audio/transcriptions",
+        "The text of an audio file.",
+        speech.TranscriptionRequest,
+    ),
+    _audio(
+        "translate",
+        "/v1/audio/translations",
+        "The text of an audio file, in English.",
+        speech.TranslationRequest,
     ),
     Route(
         "models",
