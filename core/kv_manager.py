@@ -10,6 +10,7 @@ from hotloop.core.block_pool import BlockPool
 from hotloop.core.kv_policies import policies_of
 from hotloop.core.request import Request, Run
 from hotloop.protocol.config import EngineConfig
+from hotloop.protocol.media import marks
 from hotloop.protocol.plan import BlockWrite
 
 Prefix = list[list[int]]
@@ -173,6 +174,7 @@ class KVManager:
             key = keys[-1] if keys else sha256(b"o" + repr(origin).encode()).digest()
             for start in range(len(keys) * size, count * size, size):
                 tokens = request.tokens[start : start + size + self.overhang]
-                key = sha256(b"b" + key + tokens.tobytes()).digest()
+                media = marks(request.media, start, start + len(tokens)) if request.media else b""
+                key = sha256(b"b" + key + tokens.tobytes() + media).digest()
                 keys.append(key)
         return keys

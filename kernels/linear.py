@@ -41,14 +41,21 @@ def linear_torch(
     rows = Rows(x.values)
     if norm or x.pending is not None or weight.scales is not None:
         rows = add_norm_torch(x, norm, quantize=weight.scales is not None)
-        x.pending = None
+        x.pending = x.pending_norm = None
     if rows.scales is None:
         y = matmul_cpu(rows.values, weight.values, weight.bias)
     else:
         y = F.linear(rows.values.float() * rows.scales[:, None], dequantize(weight))
         y = y if weight.bias is None else y + weight.bias
     if weight.gated:
-        y = swiglu_torch(y)
+        y = swiglu_torch(y, weight.gelu)
+    return _deliver(y, into, dtype)
+
+
+def _deliver(y: Tensor, into: Stream | None, dtype: torch.dtype) -> Tensor:
+    if into and into.pending_norm:
+        into.pending = y[None]
+        return into.values
     return into.values.add_(y) if into else y.to(dtype)
 
 
@@ -72,34 +79,35 @@ def linear_triton(
     single = isinstance(tiles, MatvecTiles)
     quantize = weight.scales is not None and not single
     rows = Rows(x.values)
-    if quantize or x.pending is not None or (norm and not (single and norm.bias is None)):
+    fused = single and norm and norm.bias is None and not norm.shifted
+    if quantize or x.pending is not None or (norm and not fused):
         rows, norm = add_norm(x, norm, quantize), None
     if tiles is None:
         return _cublas(rows.values, weight, into, dtype)
 
-    shape, add = (x.values.shape[0], weight.width), into is not None
+    shape, add = (x.values.shape[0], weight.width), into is not None and not into.pending_norm
     if isinstance(tiles, FewTiles) and tiles.parts > 1:
         assert into and into.pending is None
         into.pending = x.values.new_empty((tiles.parts, *shape), dtype=torch.float32)
         matmul_few(rows, weight, into.pending, False, tiles)
         return into.values
-    out = into.values if into else x.values.new_empty(shape, dtype=dtype)
+    out = into.values if into and add else x.values.new_empty(shape, dtype=dtype)
     if isinstance(tiles, MatvecTiles):
         matvec(rows.values, weight, norm, out, add, tiles)
     elif isinstance(tiles, FewTiles):
         matmul_few(rows, weight, out, add, tiles)
     else:
         matmul_many(rows, weight, out, add, tiles)
-    return out
+    return _deliver(out, into, dtype) if into and not add else out
 
 
 def _cublas(x: Tensor, weight: Weight, into: Stream | None, dtype: torch.dtype) -> Tensor:
     plain = weight.bias is None and not weight.gated
-    if plain and into:
+    if plain and into and not into.pending_norm:
         return into.values.addmm_(x, weight.values.T)
     if plain and dtype != x.dtype and x.is_cuda:
         return torch.mm(x, weight.values.T, out_dtype=dtype)
     y = F.linear(x, weight.values, weight.bias)
     if weight.gated:
-        y = swiglu_triton(y)
-    return into.values.add_(y) if into else y.to(dtype)
+        y = swiglu_triton(y, weight.gelu)
+    return _deliver(y, into, dtype)

@@ -18,7 +18,7 @@ from hotloop.kernels.lora_groups import BASE, Groups
 from hotloop.kernels.norm import add_norm
 from hotloop.kernels.operands import Norm, Stream, Weight
 from hotloop.kernels.runtime import await_previous, ceil_div, tl, triton
-from hotloop.kernels.swiglu import gated, swiglu_torch
+from hotloop.kernels.swiglu import gated, swiglu_torch, swiglu_triton
 
 RANK_STEP = 16
 """Ranks are padded with zeros to a multiple of this, and offsets are counted in it."""
@@ -54,12 +54,13 @@ def lora_linear(
         y = into.pending[0]
     if not (target := runtime.target_of(values.device)):
         add_deltas_torch(values, y, deltas, groups)
-        return swiglu_torch(y) if weight.gated else y
+        return swiglu_torch(y, weight.gelu) if weight.gated else y
     # Only after a kernel of ours is it certain that `values` and `groups` are complete.
     tiles = linear_tiles.choose(len(values), plain, dtype or values.dtype, bool(into), target)
-    return expand(
-        shrink(values, deltas, groups, tiles is not None), y, deltas, groups, weight.gated
-    )
+    low = shrink(values, deltas, groups, tiles is not None)
+    if weight.gated and len(deltas.widths) == 1:  # one adapter spans the gate and the up rows
+        return swiglu_triton(expand(low, y, deltas, groups, False), weight.gelu)
+    return expand(low, y, deltas, groups, weight.gated, weight.gelu)
 
 
 def lora_embedding(ids: Tensor, y: Tensor, deltas: Deltas, groups: Groups) -> Tensor:
@@ -117,7 +118,9 @@ def shrink(x: Tensor, deltas: Deltas, groups: Groups, early: bool) -> Tensor:
     return low
 
 
-def expand(low: Tensor, y: Tensor, deltas: Deltas, groups: Groups, gate: bool) -> Tensor:
+def expand(
+    low: Tensor, y: Tensor, deltas: Deltas, groups: Groups, gate: bool, gelu: bool = False
+) -> Tensor:
     """Add to y [tokens, all widths] in place, or with `gate` return SwiGLU of the sum."""
     tiles, sources, steps, parts, size, _ = low.shape
     first, other = deltas.widths[0], deltas.widths[-1]
@@ -137,6 +140,7 @@ def expand(low: Tensor, y: Tensor, deltas: Deltas, groups: Groups, gate: bool) -
         SOURCES=sources,
         STEPS=steps,
         GATED=gate,
+        GELU=gelu,
         TILE_M=size,
         TILE_R=RANK_STEP,
         TILE_N=tile_n,
@@ -246,7 +250,7 @@ def _expand(
     POOL_STRIDE: tl.constexpr, DIRECTORY_STRIDE: tl.constexpr, K: tl.constexpr,
     FIRST: tl.constexpr, OTHER: tl.constexpr, PARTS: tl.constexpr, SOURCES: tl.constexpr,
     STEPS: tl.constexpr, GATED: tl.constexpr, TILE_M: tl.constexpr, TILE_R: tl.constexpr,
-    TILE_N: tl.constexpr, PDL: tl.constexpr,
+    TILE_N: tl.constexpr, GELU: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     FIRST_TILES: tl.constexpr = (FIRST + TILE_N - 1) // TILE_N
     OTHER_TILES: tl.constexpr = (OTHER + TILE_N - 1) // TILE_N
@@ -279,6 +283,6 @@ def _expand(
             up = tl.load(at + FIRST, inside, 0.0).to(tl.float32)
             sums += SOURCE_SIZE
             up += _delta(sums, b_up, a_up, steps_up, n, width, K, PARTS, STEPS, TILE_M, TILE_R)
-            total = gated(total, up)
+            total = gated(total, up, GELU)
             at = out + token.to(tl.int64) * FIRST + n[None, :]
         tl.store(at, total.to(out.dtype.element_ty), inside)

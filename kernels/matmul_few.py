@@ -49,6 +49,7 @@ def matmul_few(x: Rows, weight: Weight, out: Tensor, add: bool, tiles: FewTiles)
         SPAN=span,
         ALIGNED=aligned,
         GATED=weight.gated,
+        GELU=weight.gelu,
         ADD=add,
         PREFETCH=min(tiles.prefetch, span * size) if aligned else 0,
         TILE_M=tiles.tokens,
@@ -95,7 +96,7 @@ def _matmul_few(
     block_scales: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr, ALIGNED: tl.constexpr,
     GATED: tl.constexpr, ADD: tl.constexpr, PREFETCH: tl.constexpr, TILE_M: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_K: tl.constexpr, GELU: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     m = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)
     channel = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
@@ -131,7 +132,7 @@ def _matmul_few(
         total_up *= token_scales
     y = scale_and_shift(total, scales, bias, n[:, None])
     if GATED:
-        y = gated(y, scale_and_shift(total_up, scales, bias, N + n[:, None]))
+        y = gated(y, scale_and_shift(total_up, scales, bias, N + n[:, None]), GELU)
     at = out + (part * tokens + m[None, :]).to(tl.int64) * N + channel[:, None]
     inside = (m[None, :] < tokens) & (channel[:, None] < N)
     if ADD:

@@ -47,6 +47,7 @@ def matmul_many(x: Rows, weight: Weight, out: Tensor, add: bool, tiles: ManyTile
         N=weight.width,
         K=inputs,
         GATED=weight.gated,
+        GELU=weight.gelu,
         ADD=add,
         PROGRAMS=programs,
         BAND=tiles.band,
@@ -88,7 +89,7 @@ def _matmul_many(
     scales: tl.tensor, block_scales: tl.tensor, bias: tl.tensor, tokens: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
     PROGRAMS: tl.constexpr, BAND: tl.constexpr, TILE_M: tl.constexpr, HALF: tl.constexpr,
-    TILE_K: tl.constexpr, PDL: tl.constexpr,
+    TILE_K: tl.constexpr, GELU: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     COLUMNS: tl.constexpr = HALF if GATED else 2 * HALF
     TILES_N: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
@@ -129,7 +130,7 @@ def _matmul_many(
         first = scale_and_shift(first, scales, bias, tl.minimum(n, ROWS - 1))
         second = scale_and_shift(second, scales, bias, tl.minimum(n + SECOND, ROWS - 1))
         if GATED:
-            _write(out, out_tiles, gated(first, second), m0, n0, tokens, N, ADD)
+            _write(out, out_tiles, gated(first, second, GELU), m0, n0, tokens, N, ADD)
         else:
             _write(out, out_tiles, first, m0, n0, tokens, N, ADD)
             _write(out, out_tiles, second, m0, n0 + HALF, tokens, N, ADD)

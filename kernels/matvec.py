@@ -22,7 +22,7 @@ def matvec(
     x: Tensor, weight: Weight, norm: Norm | None, out: Tensor, add: bool, tiles: MatvecTiles
 ) -> None:
     """x: [1, inputs]. Writes out [1, width], or adds to it. FP8 weights meet an unquantized x."""
-    gain, eps, _ = norm or (None, 0.0, None)
+    gain, eps = (norm.gain, norm.eps) if norm else (None, 0.0)
     runtime.launch(
         _matvec,
         (runtime.ceil_div(weight.width, tiles.outputs),),
@@ -30,6 +30,7 @@ def matvec(
         N=weight.width,
         K=x.shape[1],
         GATED=weight.gated,
+        GELU=weight.gelu,
         ADD=add,
         TILE_N=tiles.outputs,
         TILE_K=tiles.inputs,
@@ -75,7 +76,7 @@ def _matvec(
     x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, gain: tl.tensor,
     out: tl.tensor, eps: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, TILE_N: tl.constexpr,
-    TILE_K: tl.constexpr, PDL: tl.constexpr,
+    TILE_K: tl.constexpr, GELU: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     channel = tl.program_id(0) * TILE_N + tl.arange(0, TILE_N)
     n = tl.minimum(channel, N - 1)
@@ -106,7 +107,7 @@ def _matvec(
         factor = tl.rsqrt(tl.sum(squares) / K + eps)
     y = scale_and_shift(tl.sum(total, 1) * factor, scales, bias, n)
     if GATED:
-        y = gated(y, scale_and_shift(tl.sum(total_up, 1) * factor, scales, bias, N + n))
+        y = gated(y, scale_and_shift(tl.sum(total_up, 1) * factor, scales, bias, N + n), GELU)
     if ADD:
         y += tl.load(out + n).to(tl.float32)
     tl.store(out + channel, y.to(out.dtype.element_ty), channel < N)

@@ -18,6 +18,13 @@ class Norm(NamedTuple):
     gain: Tensor
     eps: float
     bias: Tensor | None = None
+    shifted: bool = False
+    """The factor is 1 + gain, which 16 bits would round."""
+
+    @property
+    def factor(self) -> Tensor:
+        """float32"""
+        return self.gain.float() + 1 if self.shifted else self.gain.float()
 
 
 class Weight(NamedTuple):
@@ -30,6 +37,8 @@ class Weight(NamedTuple):
     """The result is silu(gate) * up."""
     fixed_order: bool = False
     """Sum in an order that does not depend on the batch."""
+    gelu: bool = False
+    """If `gated`, GELU (its tanh form) takes the place of silu."""
 
     @property
     def width(self) -> int:
@@ -64,3 +73,5 @@ class Stream:
     """[parts, tokens, hidden], in float32 or the type of `values`."""
     marks: Tensor | None = None
     """int32 [tokens], negative for padding, which is then sent to no expert."""
+    pending_norm: Norm | None = None
+    """An RMSNorm for the next product's result to pass first. That result is then left pending."""

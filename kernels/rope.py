@@ -16,7 +16,10 @@ class HeadTransform(NamedTuple):
     """What happens to each query and key head before attention."""
 
     cos_sin: Tensor | None = None
-    """float32 [positions, head_size]: the cosines, then the sines. Halves of a head are paired."""
+    """float32 [positions, turned]: the cosines, then the sines.
+
+    The first `turned` channels of a head are rotated, and the halves of those are paired.
+    """
     query_norm: Norm | None = None
     key_norm: Norm | None = None
 
@@ -36,24 +39,32 @@ def rope_and_cache(
     return heads[:, : heads.shape[1] - 2 * cache.shape[2]]
 
 
+def rope_queries(queries: Tensor, positions: Tensor, transform: HeadTransform) -> None:
+    """In place, for a layer without keys. queries: [tokens, heads, head_size], contiguous."""
+    version = rope_and_cache_triton if runtime.target_of(queries.device) else rope_and_cache_torch
+    version(queries, None, positions, positions, transform._replace(key_norm=transform.query_norm))
+
+
 def rope_and_cache_torch(
-    heads: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, transform: HeadTransform
+    heads: Tensor, cache: Tensor | None, positions: Tensor, slots: Tensor, transform: HeadTransform
 ) -> None:
-    _, _, kv_heads, block_size, size = cache.shape
+    kv_heads, block_size, size = (0, 1, heads.shape[2]) if cache is None else cache.shape[2:]
     num_queries = heads.shape[1] - 2 * kv_heads
-    x = heads[:, :-kv_heads].float()
+    x = heads[:, : num_queries + kv_heads].float()
     if transform.query_norm and transform.key_norm:
         x *= x.square().mean(2, keepdim=True).add_(transform.query_norm.eps).rsqrt_()
-        x[:, :num_queries] *= transform.query_norm.gain
-        x[:, num_queries:] *= transform.key_norm.gain
+        x[:, :num_queries] *= transform.query_norm.factor
+        x[:, num_queries:] *= transform.key_norm.factor
     if transform.cos_sin is not None:
         cos, sin = transform.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=2)
-        low, high = x.chunk(2, dim=2)
+        low, high = x[:, :, : transform.cos_sin.shape[1]].chunk(2, dim=2)
         turned = low * sin
         low.mul_(cos).addcmul_(high, sin, value=-1)
         torch.addcmul(turned, high, cos, out=high)
     if heads.dtype != torch.float32:  # or else x is a view, and was changed in place
-        heads[:, :-kv_heads] = x
+        heads[:, : num_queries + kv_heads] = x
+    if cache is None:
+        return
 
     entries = heads[:, num_queries:].view(-1, 2, kv_heads, size)
     if cache.dtype == FP8:
@@ -64,9 +75,9 @@ def rope_and_cache_torch(
 
 
 def rope_and_cache_triton(
-    heads: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, transform: HeadTransform
+    heads: Tensor, cache: Tensor | None, positions: Tensor, slots: Tensor, transform: HeadTransform
 ) -> None:
-    _, _, kv_heads, block_size, size = cache.shape
+    kv_heads, block_size, size = (0, 1, heads.shape[2]) if cache is None else cache.shape[2:]
     cos_sin, query_norm, key_norm = transform
     num_queries = heads.shape[1] - 2 * kv_heads
     runtime.launch(
@@ -79,7 +90,9 @@ def rope_and_cache_triton(
         KV_HEADS=kv_heads,
         SIZE=size,
         BLOCK_SIZE=block_size,
-        LARGEST=FP8_MAX if cache.dtype == FP8 else 0.0,
+        TURNED=size if cos_sin is None else cos_sin.shape[1],
+        SHIFTED=bool(query_norm and query_norm.shifted),
+        LARGEST=FP8_MAX if cache is not None and cache.dtype == FP8 else 0.0,
         TILE_Q=runtime.power_of_two(num_queries),
         TILE_KV=runtime.power_of_two(kv_heads),
         TILE_HALF=runtime.power_of_two(size // 2),
@@ -87,21 +100,21 @@ def rope_and_cache_triton(
 
 
 @triton.jit
-def _load_halves(at: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _load_halves(at: tl.tensor, inside: tl.tensor, gap: tl.tensor) -> tuple[tl.tensor, ...]:
     low = tl.load(at, inside, 0.0).to(tl.float32)
-    high = tl.load(at + SIZE // 2, inside, 0.0).to(tl.float32)
+    high = tl.load(at + gap, inside, 0.0).to(tl.float32)
     return low, high
 
 
 @triton.jit
 def _store_halves(
-    at: tl.tensor, low: tl.tensor, high: tl.tensor, inside: tl.tensor,
-    SIZE: tl.constexpr, LARGEST: tl.constexpr,
+    at: tl.tensor, low: tl.tensor, high: tl.tensor, inside: tl.tensor, gap: tl.tensor,
+    LARGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     if LARGEST > 0:
         low, high = tl.clamp(low, -LARGEST, LARGEST), tl.clamp(high, -LARGEST, LARGEST)
     tl.store(at, low.to(at.dtype.element_ty), inside)
-    tl.store(at + SIZE // 2, high.to(at.dtype.element_ty), inside)
+    tl.store(at + gap, high.to(at.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -119,7 +132,7 @@ def _rope_and_cache(
     query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     LARGEST: tl.constexpr, TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, TILE_HALF: tl.constexpr,
-    PDL: tl.constexpr,
+    TURNED: tl.constexpr, SHIFTED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     d = tl.arange(0, TILE_HALF)[None, :]
@@ -128,18 +141,29 @@ def _rope_and_cache(
     in_half = d < SIZE // 2
     in_q, in_kv = in_half & (query_head < HEADS), in_half & (kv_head < KV_HEADS)
     slot = tl.load(slots + token).to(tl.int64)
+    if TURNED < SIZE:  # the channels that do not turn are paired among themselves, at angle 0
+        turns = d < TURNED // 2
+        gap = tl.where(turns, TURNED // 2, (SIZE - TURNED) // 2)
+        d = tl.where(turns, d, d + TURNED // 2)
+    else:
+        turns, gap = in_half, SIZE // 2
     if cos_sin is not None:
         position = tl.load(positions + token).to(tl.int64)
-        cos, sin = _load_halves(cos_sin + position * SIZE + d, in_half, SIZE)
+        cos, sin = _load_halves(cos_sin + position * TURNED + d, turns, gap)
+        if TURNED < SIZE:
+            cos = tl.where(turns, cos, 1.0)
     if query_gain is not None:
-        q_gain_low, q_gain_high = _load_halves(query_gain + d, in_half, SIZE)
-        k_gain_low, k_gain_high = _load_halves(key_gain + d, in_half, SIZE)
+        q_gain_low, q_gain_high = _load_halves(query_gain + d, in_half, gap)
+        k_gain_low, k_gain_high = _load_halves(key_gain + d, in_half, gap)
+        if SHIFTED:
+            q_gain_low, q_gain_high = q_gain_low + 1, q_gain_high + 1
+            k_gain_low, k_gain_high = k_gain_low + 1, k_gain_high + 1
     await_previous(PDL)
 
     first = qkv + token * (HEADS + 2 * KV_HEADS) * SIZE + d
-    q_low, q_high = _load_halves(first + query_head * SIZE, in_q, SIZE)
-    k_low, k_high = _load_halves(first + (HEADS + kv_head) * SIZE, in_kv, SIZE)
-    v_low, v_high = _load_halves(first + (HEADS + KV_HEADS + kv_head) * SIZE, in_kv, SIZE)
+    q_low, q_high = _load_halves(first + query_head * SIZE, in_q, gap)
+    k_low, k_high = _load_halves(first + (HEADS + kv_head) * SIZE, in_kv, gap)
+    v_low, v_high = _load_halves(first + (HEADS + KV_HEADS + kv_head) * SIZE, in_kv, gap)
     if query_gain is not None:
         q_low, q_high = _normalize(q_low, q_high, q_gain_low, q_gain_high, eps, SIZE)
         k_low, k_high = _normalize(k_low, k_high, k_gain_low, k_gain_high, eps, SIZE)
@@ -149,11 +173,12 @@ def _rope_and_cache(
     if cos_sin is not None or query_gain is not None:
         # Small tiles are held by several threads at once: all must have read before any writes.
         tl.debug_barrier()
-        _store_halves(first + query_head * SIZE, q_low, q_high, in_q, SIZE, 0.0)
+        _store_halves(first + query_head * SIZE, q_low, q_high, in_q, gap, 0.0)
 
-    page = slot // BLOCK_SIZE * 2 * KV_HEADS + kv_head
-    keys = cache + (page * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + d
-    values = keys + KV_HEADS * BLOCK_SIZE * SIZE
-    if slot >= 0:
-        _store_halves(keys, k_low, k_high, in_kv, SIZE, LARGEST)
-        _store_halves(values, v_low, v_high, in_kv, SIZE, LARGEST)
+    if cache is not None:
+        page = slot // BLOCK_SIZE * 2 * KV_HEADS + kv_head
+        keys = cache + (page * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + d
+        values = keys + KV_HEADS * BLOCK_SIZE * SIZE
+        if slot >= 0:
+            _store_halves(keys, k_low, k_high, in_kv, gap, LARGEST)
+            _store_halves(values, v_low, v_high, in_kv, gap, LARGEST)

@@ -114,10 +114,11 @@ class TritonAttention:
                 padded = np.zeros((length, self._planner.fields), np.int32)
                 padded[: len(items)] = items
                 self._tables.write(table, (), padded)
+        self.staged = grid
         return grid
 
-    def bind(self, grid: Grid, positions: Tensor) -> Attend:
-        planner, table = self._planner, self._block_table
+    def bind(self, grid: Grid, positions: Tensor, block_table: Tensor | None = None) -> Attend:
+        planner, table = self._planner, self._block_table if block_table is None else block_table
         launches = [
             (self._narrow[: grid[0]], planner.narrow, self._scratch),
             (self._wide[: grid[1]], planner.wide, None),
@@ -130,3 +131,21 @@ class TritonAttention:
                 attend_triton(queries, cache, out, *work, planner.layout.window, cap)
 
         return attend
+
+
+class SameWork:
+    """For a group like an earlier one. Work lists name no blocks, so it uses that one's."""
+
+    least_grid = TritonAttention.least_grid
+
+    def __init__(self, earlier: TritonAttention, block_table: Tensor) -> None:
+        self._earlier, self._block_table = earlier, block_table
+
+    def graph_grids(self, tokens: int) -> list[Grid]:
+        return self._earlier.graph_grids(tokens)
+
+    def stage(self, entries: Entries, graph_tokens: int | None, mixed: bool = False) -> Grid:
+        return self._earlier.staged
+
+    def bind(self, grid: Grid, positions: Tensor) -> Attend:
+        return self._earlier.bind(grid, positions, self._block_table)

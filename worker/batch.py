@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from hotloop.kernels.rope import HeadTransform, rope_and_cache
+from hotloop.kernels.rope import HeadTransform, rope_and_cache, rope_queries
 from hotloop.worker.kv_cache import KVCache
 
 Attend = Callable[[Tensor, Tensor, Tensor, float, float], None]
@@ -39,6 +39,14 @@ class Batch:
         """
         group, cache = self.cache.layers[layer]
         queries = rope_and_cache(qkv, cache, self.positions, self.slots[group], transform)
+        return self.read(layer, queries, scale, soft_cap)
+
+    def share(
+        self, layer: int, q: Tensor, transform: HeadTransform, scale: float, soft_cap: float = 0.0
+    ) -> Tensor:
+        """`attend` for a later layer that has only queries, [tokens, heads * head_size]."""
+        queries = q.view(len(q), -1, self.cache.layers[layer][1].shape[4])
+        rope_queries(queries, self.positions, transform)
         return self.read(layer, queries, scale, soft_cap)
 
     def read(self, layer: int, queries: Tensor, scale: float, soft_cap: float = 0.0) -> Tensor:

@@ -17,6 +17,7 @@ from hotloop.protocol.plan import Pace
 from hotloop.worker.attention import (
     AttentionBackend,
     Grid,
+    SameWork,
     TorchAttention,
     TritonAttention,
     has_graph,
@@ -72,8 +73,10 @@ class Pass:
             "slots": (len(config.kv_groups), tokens),
         }
         target, fixed = runtime.target_of(device), config.batch_invariant
-        planners = [WorkPlanner(x, target, fixed, decode) for x in layouts if target]
-        for group, planner in enumerate(planners):
+        planners = {
+            layouts.index(x): WorkPlanner(x, target, fixed, decode) for x in layouts if target
+        }
+        for group, planner in planners.items():
             shapes[f"work {group}"] = TritonAttention.lists_shape(planner, config)
         tables = self.tables = Tables(shapes, device)
 
@@ -83,8 +86,12 @@ class Pass:
         sizes = [group.block_size for group in config.kv_groups]
         self._block_sizes = torch.tensor(sizes, device=device).int()
         blocks = tables["block_tables"] if block_tables is None else block_tables
+        firsts = {
+            group: TritonAttention(planner, blocks[group], tables, tables[f"work {group}"], config)
+            for group, planner in planners.items()
+        }
         self.backends: list[AttentionBackend] = [
-            TritonAttention(planners[group], blocks[group], tables, tables[f"work {group}"], config)
+            firsts.get(group) or SameWork(firsts[layouts.index(layout)], blocks[group])
             if target
             else TorchAttention(layout, blocks[group])
             for group, layout in enumerate(layouts)

@@ -20,6 +20,7 @@ def identify(config: EngineConfig, executor: Executor) -> Identity:
     fields = {
         "format version": FORMAT_VERSION,
         "config.json": digest({k: v for k, v in model.hf_config.items() if k not in _LABELS}),
+        "long RoPE": config.max_model_len > (model.usual_context or config.max_model_len),
         "weights": digest(hashes.weights),
         "dtype": config.dtype,
         "kv_cache_dtype": config.kv_cache_dtype.removesuffix("_e4m3"),

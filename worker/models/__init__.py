@@ -6,14 +6,19 @@ from typing import Any
 from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.models import bert
 from hotloop.worker.models.base import CausalLM
+from hotloop.worker.models.gemma import Gemma2, Gemma3, Gemma3WithoutVision
 from hotloop.worker.models.gpt2 import GPT2
 from hotloop.worker.models.granite import Granite
 from hotloop.worker.models.llama import Llama, MiMo, Mistral, Qwen2, Qwen3
 from hotloop.worker.models.mixtral import GraniteMoe, Mixtral, Qwen3Moe
+from hotloop.worker.models.phi3 import Phi3
 from hotloop.worker.models.whisper import Whisper
 
 FAMILIES: dict[str, type[CausalLM]] = {
     **bert.FAMILIES,
+    "gemma2": Gemma2,
+    "gemma3": Gemma3WithoutVision,
+    "gemma3_text": Gemma3,
     "gpt2": GPT2,
     "granite": Granite,
     "granitemoe": GraniteMoe,
@@ -21,6 +26,7 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "mimo": MiMo,
     "mistral": Mistral,
     "mixtral": Mixtral,
+    "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,

@@ -60,7 +60,7 @@ class Normalization(Loadable):
 
     def __init__(self, source: str, width: int, eps: float, centered: bool = False) -> None:
         super().__init__()
-        self.source, self.eps = source, eps
+        self.source, self.eps, self.shifted = source, eps, False
         self.weight = placeholder(width)
         self.bias = placeholder(width) if centered else None
 
@@ -71,7 +71,7 @@ class Normalization(Loadable):
 
     @cached_property
     def operand(self) -> Norm:
-        return Norm(self.weight, self.eps, self.bias)
+        return Norm(self.weight, self.eps, self.bias, self.shifted)
 
 
 class Linear(Loadable):
@@ -90,7 +90,7 @@ class Linear(Loadable):
     ) -> None:
         super().__init__()
         self.sources, self.gated, self.stored_transposed = sources, gated, stored_transposed
-        self.split, self.fixed_order = split, False
+        self.split, self.fixed_order, self.gelu = split, False, False
         self.tied = False
         """Its weight is the embedding's, and so has no slot here."""
         self.adds_bias = True
@@ -111,7 +111,7 @@ class Linear(Loadable):
     @cached_property
     def operand(self) -> Weight:
         bias = self.bias if self.adds_bias else None
-        return Weight(self.weight, bias, self.scales, self.gated, self.fixed_order)
+        return Weight(self.weight, bias, self.scales, self.gated, self.fixed_order, self.gelu)
 
     def product(
         self,

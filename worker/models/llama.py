@@ -12,7 +12,7 @@ from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import CausalLM, DecoderLayer, Positive, Shape, Size, parse
 from hotloop.worker.models.layers import Linear, Normalization, by_inputs, by_outputs
-from hotloop.worker.models.rotary import ROPE_KEYS, Rotary, read_rope
+from hotloop.worker.models.rotary import ROPE_KEYS, Plain, Rotary, read_rope
 
 
 class Settings(msgspec.Struct):
@@ -56,6 +56,8 @@ class Blueprint(NamedTuple):
     rotary: Rotary
     qkv_bias: bool
     qk_norm: bool
+    stacked: bool = False
+    """The checkpoint has one tensor for queries, keys and values, and one for gate and up."""
 
 
 class Attending(DecoderLayer):
@@ -67,15 +69,23 @@ class Attending(DecoderLayer):
         settings, size = model.settings, model.shape.head_size
         hidden, eps = settings.hidden_size, settings.rms_norm_eps
         heads, kv_heads = model.shape.heads, model.shape.kv_heads
-        q, kv = heads * size, kv_heads * size
-        qkv = {f"{at}.self_attn.{x}_proj": n for x, n in (("q", q), ("k", kv), ("v", kv))}
+        q = heads * size
+        self.source = model.shape.kv_sources[index] if model.shape.kv_sources else index
+        """The layer whose keys and values it reads."""
+        runs = {"q": heads, "k": kv_heads, "v": kv_heads} if self.source == index else {"q": heads}
+        qkv = {f"{at}.self_attn.{x}_proj": count * size for x, count in runs.items()}
+        if model.stacked:
+            qkv = {f"{at}.self_attn.qkv_proj": sum(qkv.values())}
 
         self.index, self.scale, self.rotary = index, size**-0.5, model.rotary
+        self.soft_cap = 0.0
         self.attention_norm = Normalization(f"{at}.input_layernorm", hidden, eps)
-        bias, split = settings.attention_bias, by_outputs(heads, kv_heads, kv_heads)
+        bias, split = settings.attention_bias, by_outputs(*runs.values())
         self.qkv = Linear(inputs or hidden, qkv, bias or model.qkv_bias, split=split)
         self.head_norms = nn.ModuleList(
-            Normalization(f"{at}.self_attn.{x}_norm", size, eps) for x in "qk" if model.qk_norm
+            Normalization(f"{at}.self_attn.{x}_norm", size, eps)
+            for x in "qk"
+            if model.qk_norm and x in runs
         )
         self.out = Linear(q, {f"{at}.self_attn.o_proj": hidden}, bias, split=by_inputs(heads))
         self.mlp_norm = Normalization(f"{at}.post_attention_layernorm", hidden, eps)
@@ -87,7 +97,8 @@ class Attending(DecoderLayer):
 
     def attend(self, stream: Stream, batch: Batch) -> Tensor:
         qkv = self.qkv(stream, self.attention_norm)
-        return batch.attend(self.index, qkv, self.transform, self.scale)
+        attend = batch.attend if self.source == self.index else batch.share
+        return attend(self.source, qkv, self.transform, self.scale, self.soft_cap)
 
 
 class Layer(Attending):
@@ -96,6 +107,8 @@ class Layer(Attending):
         settings = model.settings
         hidden, inner, bias = settings.hidden_size, settings.intermediate_size, settings.mlp_bias
         gate_up = {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner}
+        if model.stacked:
+            gate_up = {f"{at}.mlp.gate_up_proj": 2 * inner}
         self.gate_up = Linear(hidden, gate_up, bias, gated=True, split=by_outputs(inner, inner))
         self.down = Linear(inner, {f"{at}.mlp.down_proj": hidden}, bias, split=by_inputs(inner))
 
@@ -117,6 +130,7 @@ class Llama(CausalLM):
     """Settings that the family does not have, whatever config.json says."""
     qkv_bias = False
     qk_norm = False
+    stacked = False
 
     def __init__(self, hf_config: dict[str, Any], layers: range, context: int) -> None:
         super().__init__(hf_config, layers, context)
@@ -130,18 +144,24 @@ class Llama(CausalLM):
         return Layer(index, f"layers.{index}", plan)
 
     @classmethod
+    def completed(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
+        """The decoder's settings, with the family's defaults."""
+        return cls.defaults | hf_config | cls.fixed
+
+    @classmethod
+    def rope(cls, hf_config: dict[str, Any]) -> Plain:
+        config = cls.completed(hf_config)
+        return read_rope(config, parse(config, Settings).max_position_embeddings)
+
+    @classmethod
     def blueprint(cls, hf_config: dict[str, Any], context: int) -> Blueprint:
-        settings = parse(cls.defaults | hf_config | cls.fixed, Settings)
-        shape, rope = (
-            cls.describe(hf_config),
-            read_rope(hf_config, settings.max_position_embeddings),
-        )
-        rotary = Rotary(rope, shape.head_size, context)
-        return Blueprint(settings, shape, rotary, cls.qkv_bias, cls.qk_norm)
+        settings, shape = parse(cls.completed(hf_config), Settings), cls.describe(hf_config)
+        rotary = Rotary(cls.rope(hf_config), shape.head_size, context)
+        return Blueprint(settings, shape, rotary, cls.qkv_bias, cls.qk_norm, cls.stacked)
 
     @classmethod
     def describe(cls, hf_config: dict[str, Any]) -> Shape:
-        settings = parse(cls.defaults | hf_config | cls.fixed, Settings)
+        settings = parse(cls.completed(hf_config), Settings)
         return Shape(
             vocab_size=settings.vocab_size,
             hidden_size=settings.hidden_size,
@@ -149,7 +169,7 @@ class Llama(CausalLM):
             heads=settings.num_attention_heads,
             kv_heads=settings.num_key_value_heads or settings.num_attention_heads,
             head_size=settings.head_dim or settings.hidden_size // settings.num_attention_heads,
-            max_positions=read_rope(hf_config, settings.max_position_embeddings).max_positions,
+            max_positions=cls.rope(hf_config).max_positions,
             tied=settings.tie_word_embeddings,
             windows=cls.windows(settings),
         ).checked()

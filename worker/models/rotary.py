@@ -1,7 +1,7 @@
 """Rotary position embeddings: each way of stretching the context, and the table they all fill."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -14,6 +14,20 @@ from hotloop.worker.models.base import Positive, Size, parse
 class Plain(msgspec.Struct, kw_only=True):
     max_position_embeddings: Size
     rope_theta: Positive = 10000.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+
+    def turned(self, head_size: int) -> int:
+        """The leading channels of a head that are rotated."""
+        count = int(head_size * self.partial_rotary_factor)
+        if count % 2 or not count:
+            raise CheckpointError(
+                f"config.json: partial_rotary_factor={self.partial_rotary_factor} would rotate "
+                f"{count} of a head's {head_size} channels, but they turn in pairs"
+            )
+        return count
+
+    def for_context(self, context: int) -> "Plain":
+        return self
 
     @property
     def max_positions(self) -> int:
@@ -98,6 +112,43 @@ class Yarn(Plain, kw_only=True):
         return torch.lerp(plain, plain / self.stretch, slowed)
 
 
+class LongRope(Plain, kw_only=True):
+    """Slows each channel by a factor of its own, from one of two lists.
+
+    transformers chooses the list by a sequence's length so far. Cached keys cannot be turned
+    again, so here the engine's context chooses it for every request.
+    """
+
+    original_max_position_embeddings: Size
+    short_factor: list[Positive]
+    long_factor: list[Positive]
+    factor: Positive | None = None
+    attention_factor: Positive | None = None
+
+    @property
+    def amplitude(self) -> float:
+        original = self.original_max_position_embeddings
+        stretch = max(self.factor or self.max_position_embeddings / original, 1)
+        return self.attention_factor or math.sqrt(1 + math.log(stretch, max(original, 2)))
+
+    def turned(self, head_size: int) -> int:
+        count = super().turned(head_size)
+        if (lengths := {len(self.short_factor), len(self.long_factor)}) != {count // 2}:
+            raise CheckpointError(
+                f"config.json: LongRoPE's short_factor and long_factor need {count // 2} numbers "
+                f"each, not {min(lengths - {count // 2})}"
+            )
+        return count
+
+    def for_context(self, context: int) -> Plain:
+        if context <= self.original_max_position_embeddings:
+            return self
+        return msgspec.structs.replace(self, short_factor=self.long_factor)
+
+    def frequencies(self, head_size: int) -> Tensor:
+        return super().frequencies(head_size) / torch.tensor(self.short_factor, dtype=torch.float32)
+
+
 _KINDS: dict[str, type[Plain]] = {
     "default": Plain,
     "linear": LinearScaling,
@@ -109,22 +160,28 @@ _SECTIONS = ("rope_parameters", "rope_scaling")
 ROPE_KEYS = (*_SECTIONS, "rope_theta", "partial_rotary_factor", _ORIGINAL)
 
 
-def read_rope(config: dict[str, Any], max_positions: int) -> Plain:
-    """transformers 5 saves `rope_parameters`; earlier versions `rope_theta` and `rope_scaling`."""
-    new, old = _sections(config)
+def read_rope(config: dict[str, Any], max_positions: int, phi: bool = False) -> Plain:
+    """transformers 5 saves `rope_parameters`; earlier versions `rope_theta` and `rope_scaling`.
+
+    phi: whether the family has what Phi has: `partial_rotary_factor`, and LongRoPE.
+    """
+    new, old = rope_sections(config)
     settings = {_ORIGINAL: max_positions, **(old or new), "max_position_embeddings": max_positions}
     if (theta := _theta(config)) is not None:
         settings["rope_theta"] = theta
     if config.get(_ORIGINAL):
         settings[_ORIGINAL] = config[_ORIGINAL]
-    if (config | settings).get("partial_rotary_factor") not in (None, 1):
+    share = (config | settings).get("partial_rotary_factor")
+    settings["partial_rotary_factor"] = 1 if share is None else share
+    if not phi and share not in (None, 1):
         raise CheckpointError("config.json: partial_rotary_factor is not supported")
+    kinds = _KINDS | {"longrope": LongRope} if phi else _KINDS
     kind = settings.get("rope_type") or settings.get("type") or "default"
-    if not isinstance(kind, str) or kind not in _KINDS:
+    if not isinstance(kind, str) or kind not in kinds:
         raise CheckpointError(
-            f"config.json: rope_type {kind!r} is not supported; supported are {', '.join(_KINDS)}"
+            f"config.json: rope_type {kind!r} is not supported; supported are {', '.join(kinds)}"
         )
-    return parse(settings, _KINDS[kind], f"config.json: {kind} RoPE")
+    return parse(settings, kinds[kind], f"config.json: {kind} RoPE")
 
 
 def override_rope(saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -134,7 +191,9 @@ def override_rope(saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
     """
     if overrides.keys().isdisjoint((*_SECTIONS, "rope_theta")):
         return {}
-    new, old = _sections(saved if overrides.keys().isdisjoint(_SECTIONS) else overrides)
+    if any(isinstance(part, dict) for part in rope_sections(saved | overrides)[0].values()):
+        return {}  # a section for each kind of layer, which the family reads
+    new, old = rope_sections(saved if overrides.keys().isdisjoint(_SECTIONS) else overrides)
     return {
         "rope_parameters": {k: v for k, v in (old or new).items() if k != "rope_theta"},
         "rope_scaling": None,
@@ -142,12 +201,12 @@ def override_rope(saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
     }
 
 
-def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
+def rope_sections(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [parse(config.get(k) or {}, dict[str, Any], f"config.json: {k}") for k in _SECTIONS]
 
 
 def _theta(config: dict[str, Any]) -> Any:
-    thetas = [part.get("rope_theta") for part in (config, *_sections(config))]
+    thetas = [part.get("rope_theta") for part in (config, *rope_sections(config))]
     thetas = [theta for theta in thetas if theta is not None]
     if any(theta != thetas[0] for theta in thetas):
         raise CheckpointError(f"config.json gives rope_theta more than one value: {thetas}")
@@ -159,8 +218,8 @@ class Rotary(nn.Module):
 
     def __init__(self, rope: Plain, head_size: int, context: int) -> None:
         super().__init__()
-        self.rope = rope
-        table = torch.empty(context, head_size, dtype=torch.float32, device="meta")
+        self.rope = rope.for_context(context)
+        table = torch.empty(context, rope.turned(head_size), dtype=torch.float32, device="meta")
         self.register_buffer("cos_sin", table)
 
     def fill(self) -> None:
