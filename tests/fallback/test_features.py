@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForSequenceClassification
 
 from hotloop import CheckpointError
 from tests.drafters.layouts import make
 from tests.drafters.support import assert_drafts, run, watching
 from tests.engine.support import generate, logits_of, random_ids, start
-from tests.fallback.support import assert_serves, reference_of, save
+from tests.fallback.support import assert_serves, reference_of, save, tiny_config
 from tests.live.conftest import poisoned  # noqa: F401
 from tests.lora.support import EVERYTHING, Shelf
 from tests.support.checkpoints import randomize
@@ -101,6 +102,29 @@ def test_such_a_model_drafts_and_is_drafted_for(neox):
     with start(neox, speculative_config=drafts) as llm:
         assert_serves(llm, reference_of(neox), 16)
         assert llm.get_stats().steps <= 8
+
+
+def test_a_drafter_with_learned_positions_may_be_shorter_than_its_target(neox, tmp_path):
+    drafter = save(tmp_path, "opt", num_hidden_layers=1, max_position_embeddings=16)
+    with start(neox, speculative_config={"model": drafter, "num_speculative_tokens": 2}) as llm:
+        assert_serves(llm, reference_of(neox))
+
+
+def test_such_a_model_embeds_and_classifies(neox, tmp_path):
+    prompt = random_ids(20)
+    ids, config = torch.tensor([prompt]), tiny_config("starcoder2", num_hidden_layers=1)
+    with start(neox, convert="embed") as llm:
+        (output,) = llm.embed([prompt], use_tqdm=False)
+        assert llm.config.memory.weights < 4 * reference_of(neox).num_parameters()
+    state = reference_of(neox).base_model(ids).last_hidden_state[0, -1]
+    assert output.outputs.embedding == pytest.approx((state / state.norm()).tolist(), abs=1e-4)
+
+    classifier = randomize(AutoModelForSequenceClassification.from_config(config), 64)
+    classifier.save_pretrained(tmp_path)
+    with start(tmp_path) as llm:
+        (output,) = llm.classify([prompt], use_tqdm=False)
+    expected = classifier(ids).logits[0].softmax(0).tolist()
+    assert output.outputs.probs == pytest.approx(expected, abs=1e-4)
 
 
 def test_eagle3_reads_the_inputs_of_transformers_layers(tmp_path):

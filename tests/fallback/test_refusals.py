@@ -37,7 +37,7 @@ def describe(folder, config, **arguments):
         ("bart", {}, "encoder-decoder"),
         ("olmo2", {"rope_parameters": DYNAMIC}, "depends on the sequence length"),
         ("olmo2", {"is_causal": False}, "not causal"),
-        ("olmo2", {"architectures": ["Olmo2ForSequenceClassification"]}, "architectures"),
+        ("olmo2", {"architectures": ["Olmo2ForQuestionAnswering"]}, "architectures"),
     ],
 )
 def test_a_kind_of_model_that_cannot_run_is_named(model_type, settings, reason, tmp_path):

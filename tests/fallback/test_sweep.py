@@ -4,7 +4,7 @@ import pytest
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hotloop import CheckpointError
-from hotloop.worker.models.fallback.study import study
+from hotloop.worker.models.fallback.model import family_for
 from tests.engine.support import assert_greedy, generate, random_ids, start
 from tests.fallback.support import can_be_captured, reference_of, save, tiny_config
 
@@ -13,11 +13,11 @@ from tests.fallback.support import can_be_captured, reference_of, save, tiny_con
 @pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 def test_a_model_type_equals_transformers_or_is_refused(model_type, tmp_path, record_property):
     try:
-        config = tiny_config(model_type)
+        config = tiny_config(model_type).to_dict()
     except Exception as error:
         pytest.skip(f"the tiny sizes do not suit it: {error}")
     try:
-        why_eager = study(config.to_dict()).why_eager
+        why_eager = family_for(config).why_eager(config)
     except CheckpointError as error:
         assert "is not supported" in str(error)
         record_property("outcome", "refused")

@@ -15,6 +15,7 @@ from hotloop.kernels.rope import HeadTransform
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import ConfigError
 from hotloop.worker.batch import Batch
+from hotloop.worker.models import bert
 from hotloop.worker.models.aliases import Alias, Aliased, aliases_of
 from hotloop.worker.models.base import TIED_HEAD, CausalLM, Shape
 from hotloop.worker.models.fallback import building, calls, parts
@@ -35,6 +36,8 @@ _DERIVED = (r"\.attention\.(masked_)?bias$", r"(^|\.)position_ids$")
 
 def family_for(hf_config: dict[str, Any]) -> type["Wrapped"]:
     with refusing(hf_config):
+        if hf_config.get("model_type") in bert.FAMILIES:
+            raise building.UnsupportedError("it runs here only as an encoder, in our own code")
         return _family(building.model_class(hf_config))
 
 
@@ -74,6 +77,7 @@ class Wrapped(CausalLM):
     def __init__(self, hf_config: dict[str, Any], layers: range, context: int) -> None:
         super().__init__(hf_config, layers, context)
         found = self._study = study(hf_config)
+        self._outruns_positions = context > self.shape.max_positions  # as a drafter may
         theirs = self.theirs = building.build(hf_config)
         building.use_attention(theirs, calls.ATTENTION)
         self._swap_parts(found)
@@ -110,6 +114,8 @@ class Wrapped(CausalLM):
                 )
 
     def is_spare(self, name: str) -> bool:
+        if super().is_spare(name):
+            return True
         if name in self._own or name.removesuffix("_inv").removesuffix("_scale") in self._own:
             return False
         spellings = (name, self.prefix + name)
@@ -124,13 +130,21 @@ class Wrapped(CausalLM):
             raise ConfigError(
                 "speculative_config: this model's code does not let a drafter read its layers"
             )
-        dtype, in_mask = self.head.weight.dtype, self._study.drops_keywords
+        dtype, in_mask = self.embedding.weight.dtype, self._study.drops_keywords
+        positions = batch.positions
+        if self._outruns_positions:
+            positions = positions.clamp(max=self.shape.max_positions - 1)
         step = Paged(batch, self.shape, dtype)
-        hidden = calls.run_body(self.body, batch.ids, batch.positions, step, in_mask).to(dtype)
+        hidden = calls.run_body(self.body, batch.ids, positions, step, in_mask).to(dtype)
         return hidden.contiguous() if batch.wanted is None else hidden.index_select(0, batch.wanted)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return calls.run_head(self.theirs, hidden).float().contiguous()
+
+    def __delattr__(self, name: str) -> None:
+        if name == "head":  # a model that pools gives it no memory
+            self.theirs.set_output_embeddings(nn.Identity())
+        super().__delattr__(name)
 
     def _swap_parts(self, found: Study) -> None:
         theirs = self.theirs
