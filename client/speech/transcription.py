@@ -158,7 +158,8 @@ class Transcriber:
                 keep(start, time, said)
                 start, said, is_open = time, [], not said
         # A segment that was opened and never closed is Whisper's way to ask for the rest again.
-        if is_open and start - window.start >= _LEAST_REST and window.stop - start >= _LEAST_REST:
+        unfinished = is_open or output.finish_reason == "length"
+        if unfinished and min(start - window.start, window.stop - start) >= _LEAST_REST:
             return range(start, window.stop)
         keep(start, window.stop, said)
         return range(0)

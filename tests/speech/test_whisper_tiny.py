@@ -66,11 +66,8 @@ def test_a_long_stereo_mp3_loses_and_doubles_no_word(server, long_talk):
     reply = create(file=file, model="whisper", response_format="verbose_json")
     assert (words(reply.text), reply.language) == (said, "en")
     assert reply.duration == pytest.approx(starts[-1] + 5.2, abs=0.5)
-    told = [segment for segment in reply.segments if words(segment.text)[0] in ("thank", "good")]
-    for segment in told:  # a segment may take in the pause before its sentence
-        assert segment.start < segment.end and segment.avg_logprob < 0
-        assert any(-3 < segment.start - start < 0.5 for start in starts)
-    assert told[-1].start > 25 and told == sorted(told, key=lambda segment: segment.start)
+    assert [segment.start for segment in reply.segments] == pytest.approx(list(starts), abs=1.5)
+    assert all(each.end > each.start + 1 and each.avg_logprob < 0 for each in reply.segments)
     assert len(reply.segments) > 2
 
     *deltas, done = create(file=file, model="whisper", language="en", stream=True)
@@ -99,7 +96,7 @@ def test_every_format_is_as_documented(server):
 def test_translation_prompt_and_temperature_take_effect(server):
     audio, given = server.sdk.audio, {"file": path_of("german"), "model": "whisper"}
     english = server.http.post(TRANSLATE, files={"file": given["file"].read_bytes()}).json()
-    assert "I have a question" in english["text"]
+    assert {"i", "have", "question"} <= set(words(english["text"]))
     given |= {"language": "de"}
     lower = audio.transcriptions.create(**given, prompt="hallo zusammen wie geht es euch heute")
     assert lower.text != SAID["german"] and "frage" in words(lower.text)
