@@ -22,7 +22,7 @@ from hotloop.client.options import Options
 from hotloop.client.outputs import RequestOutput
 from hotloop.client.pooling.outputs import Pooled
 from hotloop.client.pooling.params import PoolingParams
-from hotloop.client.prompts import PromptType
+from hotloop.client.prompts import Prompt, PromptType, has_media
 from hotloop.client.request import Request
 from hotloop.client.speech.audio import Audio
 from hotloop.client.speech.transcription import (
@@ -79,8 +79,9 @@ class AsyncLLM(Frontend, Awaiting):
 
         Nothing queues up for a slow reader: each output covers all that came since the last.
         """
-        tokens = self._builder.prompt(prompt, tokenization_kwargs)
-        options, aborted = await self._options(sampling_params, request_id)
+        tokens, options, aborted = await self._read(
+            prompt, tokenization_kwargs, sampling_params, request_id
+        )
         request = self._builder.request(
             request_id, tokens, options, priority, trace_headers=trace_headers, adapter=lora_request
         )
@@ -192,13 +193,19 @@ class AsyncLLM(Frontend, Awaiting):
     async def __aexit__(self, *exception: object) -> None:
         self.shutdown()
 
-    async def _options(self, params: SamplingParams | None, id_: str) -> tuple[Options, bool]:
-        """The checked params, and whether the request was aborted in the meantime."""
-        if getattr(params, "structured_outputs", None) is None:
-            return self._builder.options(params), False
+    async def _read(
+        self, prompt: Any, tokenization: Any, params: SamplingParams | None, id_: str
+    ) -> tuple[Prompt, Options, bool]:
+        """The checked prompt and params, and whether the request was aborted in the meantime."""
+
+        def read() -> tuple[Prompt, Options]:
+            return self._builder.prompt(prompt, tokenization), self._builder.options(params)
+
+        if getattr(params, "structured_outputs", None) is None and not has_media(prompt):
+            return *read(), False
         self._checking[key := object()] = str(id_)
-        try:  # checking a new grammar takes long enough to delay other streams
-            return await asyncio.to_thread(self._builder.options, params), key not in self._checking
+        try:  # a new grammar or an image takes long enough to delay other streams
+            return *await asyncio.to_thread(read), key not in self._checking
         finally:
             self._checking.pop(key, None)
 

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from hotloop.client import io_processors
 from hotloop.client.builder import RequestBuilder
@@ -147,16 +147,16 @@ class Frontend(AdapterCalls, LiveCalls, ExtendCalls, ExpertCalls, MediaCalls):
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> TokensPrompt:
         """The prompt that `LLM.chat` would run for this conversation."""
-        text = ChatFormat.of(
+        given = ChatFormat.of(
             self.get_tokenizer(),
             chat_template,
             add_generation_prompt,
             continue_final_message,
             tools,
             chat_template_kwargs,
-        ).render(messages)
-        prompt = self._builder.prompt(text, {"add_special_tokens": False})
-        return TokensPrompt(prompt_token_ids=prompt.token_ids.tolist(), prompt=text)
+        ).prompt(messages, self._builder.media.modality)
+        prompt = self._builder.prompt(given["prompt"], {"add_special_tokens": False})
+        return cast(TokensPrompt, {"prompt_token_ids": prompt.token_ids.tolist(), **given})
 
     def _name(self, measures: dict[int, CallResult], prefix: str) -> list[Metric]:
         restarts, model = self._session.restarts, self.engine_args.model

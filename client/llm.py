@@ -79,6 +79,7 @@ class LLM(BlockingFrontend, PoolingCalls):
         continue_final_message: bool = False,
         tools: list[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         on_error: OnError = "raise",
@@ -93,7 +94,8 @@ class LLM(BlockingFrontend, PoolingCalls):
             tools,
             chat_template_kwargs,
         )
-        texts = [_attempt(chat_format.render, each) for each in _conversations(messages)]
+        media = (self._builder.media.modality, mm_processor_kwargs)
+        texts = [_attempt(chat_format.prompt, each, *media) for each in _conversations(messages)]
         # The template writes the special tokens itself.
         tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}
         rows = self._prepare(texts, sampling_params, lora_request, priority, tokenization, on_error)

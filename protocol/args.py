@@ -19,6 +19,7 @@ Ranks = Annotated[int, msgspec.Meta(ge=1, le=256)]
 Backend = Literal["uni", "mp", "ray", "external_launcher"]
 DType = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "tempered_logprobs"]
+Modality = Literal["image", "video", "audio"]
 SchedulingPolicy = Literal["fcfs", "priority"]
 LoadFormat = Literal["auto", "safetensors", "dummy", "sharded_state", "tensorizer"]
 DraftMethod = Literal["ngram", "draft_model", "eagle", "eagle3", "mtp", "medusa", "mlp_speculator"]
@@ -111,6 +112,18 @@ class EngineArgs:
     trust_remote_code: bool = _arg(False, "Allow a tokenizer that ships its own Python code.")
     hf_overrides: dict[str, Any] | None = _arg(None, "Values that replace those in config.json.")
     chat_template: str | None = _arg(None, "A Jinja chat template, or the file that holds one.")
+    limit_mm_per_prompt: dict[Modality, Annotated[int, msgspec.Meta(ge=0)]] | None = _arg(
+        None, 'The most items of each kind in a prompt, as in {"image": 4}. 32 images by default.'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = _arg(None, "How images are resized and split.")
+    max_image_bytes: Positive = _arg(20 * 2**20, "The largest image file that is decoded.")
+    max_image_pixels: Positive = _arg(2**26, "The most pixels in an image that is decoded.")
+    allowed_media_domains: list[str] | None = _arg(
+        None, "Each HOST or HOST:PORT that images may be fetched from. By default, none."
+    )
+    allowed_local_media_path: str | None = _arg(
+        None, "The folder whose files a prompt may name as images. By default, none."
+    )
     logprobs_mode: LogprobsMode = _arg("raw_logprobs", "Which distribution logprobs describe.")
     max_logprobs: Annotated[int, msgspec.Meta(ge=-1)] = _arg(
         20, "The most logprobs that a request may ask for at each position; -1 for no limit."

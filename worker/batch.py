@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +11,19 @@ from hotloop.worker.kv_cache import KVCache
 
 Attend = Callable[[Tensor, Tensor, Tensor, float, float], None]
 """(queries, one layer's cache, out, scale, soft cap or 0)"""
+
+
+class ImageInputs(NamedTuple):
+    outputs: Tensor
+    """[rows, hidden_size]: the encoder's cache."""
+    sources: Tensor
+    """[tokens]: each one's row of `outputs`, or -1 for text."""
+    shifts: Tensor
+    """[tokens, 3]: M-RoPE's positions, less the plain ones."""
+    order: Tensor
+    """[tokens]: 0, 1, 2 and so on."""
+    cos_sin: Tensor | None = None
+    """[tokens, head_size], once the model has worked out its M-RoPE."""
 
 
 @dataclass(slots=True)
@@ -29,6 +43,7 @@ class Batch:
     """Where to copy the inputs of some layers, [tokens, hidden_size] each."""
     received: Tensor | None = None
     """[tokens, hidden_size]: the residual stream from the previous stage of a pipeline."""
+    images: ImageInputs | None = None
 
     def attend(
         self, layer: int, qkv: Tensor, transform: HeadTransform, scale: float, soft_cap: float = 0.0

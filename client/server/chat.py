@@ -36,7 +36,7 @@ class Turn(Generation):
             raise InvalidRequestError("top_logprobs", "needs logprobs=true")
         self._top_count = request.top_logprobs or 0
         self._with_reasoning = request.include_reasoning is not False
-        text, plan = template.plan(request, structure.constraint_of(request))
+        prompt, plan = template.plan(request, structure.constraint_of(request))
         self._parsers = [plan.parser() for _ in range(request.n or 1)]
         default_length = self._defaults.get("max_tokens")
         settings = {
@@ -46,7 +46,7 @@ class Turn(Generation):
         }
         if plan.skip_special_tokens is not None:
             settings["skip_special_tokens"] = plan.skip_special_tokens
-        self._build(request, [{"prompt": text}], settings, bool(request.add_special_tokens))
+        self._build(request, [prompt], settings, bool(request.add_special_tokens))
 
     def _read(self, sample: CompletionOutput) -> tuple[list[Event], Any]:
         """What the sample's new text says, and the API's finish reason if it has ended."""

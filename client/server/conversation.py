@@ -48,14 +48,14 @@ class Template:
 
     def plan(
         self, request: ChatRequest, constraint: StructuredOutputsParams | None
-    ) -> tuple[str, Plan]:
+    ) -> tuple[dict[str, Any], Plan]:
         """The prompt, and what the reply to it may hold."""
-        text = self.render(request)
+        prompt = self.render(request)
         assert self._assistant is not None
         calls = (request.tools, request.tool_choice, request.parallel_tool_calls)
-        return text, self._assistant.plan(text, *calls, constraint)
+        return prompt, self._assistant.plan(prompt["prompt"], *calls, constraint)
 
-    def render(self, request: ChatRequest | TokenizeRequest) -> str:
+    def render(self, request: ChatRequest | TokenizeRequest) -> dict[str, Any]:
         tokenizer = self._engine.need_tokenizer("messages")
         if self._assistant is None:
             raise InvalidRequestError(
@@ -73,12 +73,15 @@ class Template:
             | (request.chat_template_kwargs or {}),
         )
         template = chat.arguments["chat_template"]
-        text = chat.render([_normalize(message, template) for message in request.messages or ()])
+        messages = [_normalize(message, template) for message in request.messages or ()]
+        media = self._engine.config.model.media
+        modality = media.modality if media else None
+        prompt = chat.prompt(messages, modality, request.mm_processor_kwargs)
         try:
-            text.encode()
+            prompt["prompt"].encode()
         except UnicodeEncodeError:  # from the JSON in a call's arguments
             raise InvalidRequestError("messages", "hold a lone surrogate") from None
-        return text
+        return prompt
 
     def _for_effort(self, effort: Effort | None) -> dict[str, Any]:
         if effort is None:

@@ -108,6 +108,10 @@ class ServedEngine(AsyncLLM):
             finally:
                 self._abort(requests)
 
+    def with_media(self, prompt: dict[str, Any]) -> list[int]:
+        """A prompt's tokens, with those that its images fill."""
+        return self._builder.prompt(prompt, None).token_ids.tolist()
+
     def refuse_huge(self, text: str) -> None:
         """The limit on a text that is tokenized in full, however little of it fits."""
         most = max(limits.MAX_TOKENIZED, 8 * self.config.max_model_len)

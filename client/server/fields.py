@@ -8,10 +8,11 @@ from hotloop.client.server.requests import ChatRequest, ModelRequest, ResponseRe
 from hotloop.protocol.errors import InvalidRequestError
 
 _EVERYWHERE = {"extra_args": "vllm_xargs", "lora_request": "model"}
-_IN_CHAT = {"prompt": "messages", "logprobs": "top_logprobs"}
+_IN_CHAT = {"prompt": "messages", "multi_modal_data": "messages", "logprobs": "top_logprobs"}
 _IN_RESPONSES = {
     "prompt": "input",
     "messages": "input",
+    "multi_modal_data": "input",
     "logprobs": "top_logprobs",
     "max_tokens": "max_output_tokens",
     "response_format": "text",

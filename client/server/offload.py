@@ -18,6 +18,11 @@ class Offload:
     def __init__(self) -> None:
         self._medium = ThreadPoolExecutor(4, thread_name_prefix="hotloop-text")
         self._heavy = ThreadPoolExecutor(2, thread_name_prefix="hotloop-long-text")
+        self._media = ThreadPoolExecutor(4, thread_name_prefix="hotloop-media")
+
+    async def run_media(self, work: Callable[[], T]) -> T:
+        """A few bytes can stand for a slow fetch or a large image, so no text waits behind it."""
+        return await asyncio.get_running_loop().run_in_executor(self._media, work)
 
     async def run(self, weight: int, work: Callable[[], T]) -> T:
         """weight: the cost, in bytes of text to tokenize."""

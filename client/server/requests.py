@@ -147,6 +147,7 @@ class ChatRequest(ChoicesRequest, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
 
 class TextFormat(NamedSchema, kw_only=True, omit_defaults=True):
@@ -189,6 +190,7 @@ class ResponseRequest(GenerationRequest, kw_only=True):
     top_logprobs: Count | None = None
     stream_options: ResponseStreamOptions | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     @property
     def logprobs(self) -> bool:
@@ -206,6 +208,7 @@ class TokenizeRequest(ModelRequest, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     return_token_strs: bool | None = None
 
 

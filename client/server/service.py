@@ -1,11 +1,13 @@
 """Answers API requests with typed replies. It knows nothing of HTTP beyond status numbers."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Mapping
 
 import msgspec
 from msgspec import Struct
 
+from hotloop.client.media.parts import has_images
 from hotloop.client.server import fields, forms, structure, tokens
 from hotloop.client.server.admission import Admission, Ledger
 from hotloop.client.server.catalog import Catalog
@@ -77,7 +79,11 @@ class Service:
         count = _count_sequences(request)
         with self.admission.hold(count), fields.naming(request):
             weight = _weight(request) + count * _SEQUENCE_WEIGHT
-            prepared = await self._offload.run(weight, lambda: self._prepare(origin, request))
+            prepare, offload = functools.partial(self._prepare, origin, request), self._offload
+            is_media = any(has_images(getattr(request, x, None)) for x in ("messages", "input"))
+            prepared = await (
+                offload.run_media(prepare) if is_media else offload.run(weight, prepare)
+            )
             if not isinstance(prepared, Generation):
                 yield prepared
             elif prepared.streamed:

@@ -1,5 +1,6 @@
 """Tokenizing and detokenizing on request, with the same result as a completion would use."""
 
+from hotloop.client.prompts import has_media
 from hotloop.client.server.conversation import Template
 from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.replies import Detokenized, Tokenized
@@ -14,23 +15,27 @@ _CHAT_FIELDS = (
     "add_generation_prompt",
     "continue_final_message",
     "chat_template_kwargs",
+    "mm_processor_kwargs",
 )
 
 
 def tokenize(engine: ServedEngine, template: Template, request: TokenizeRequest) -> Tokenized:
-    tokenizer = engine.need_tokenizer("prompt")
+    tokenizer, prompt = engine.need_tokenizer("prompt"), {}
     if request.prompt is not None:
         for name in _CHAT_FIELDS:
             if getattr(request, name) is not None:
                 raise InvalidRequestError(name, "cannot be combined with prompt")
         text, add_special_tokens = request.prompt, request.add_special_tokens is not False
     elif request.messages is not None:
-        text = template.render(request)
+        prompt = template.render(request)
+        text = prompt["prompt"]
         add_special_tokens = bool(request.add_special_tokens)
     else:
         raise InvalidRequestError("prompt", "give either prompt or messages")
     engine.refuse_huge(text)
     (ids,) = tokenizer.encode([text], add_special_tokens)
+    if has_media(prompt):
+        ids = engine.with_media(prompt | {"prompt_token_ids": ids})
     names = tokenizer.pretrained.convert_ids_to_tokens(ids) if request.return_token_strs else None
     return Tokenized(len(ids), engine.config.max_model_len, ids, names)
 

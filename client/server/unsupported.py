@@ -10,7 +10,7 @@ _CHAT = "needs a conversation: use /v1/chat/completions or /v1/responses"
 _BUILT_IN = "only function tools are supported"
 _STATELESS = "this server stores nothing; send the whole conversation with each request"
 _BEAMS = "beam search is not supported"
-_MEDIA = "only text is supported"
+_MEDIA = "replies are only text"
 _OTHER = "not supported by this server"
 
 # The reason for refusing each, then the values besides null that ask for nothing.
@@ -41,9 +41,9 @@ _FIELDS: dict[str, tuple[Any, ...]] = {
     "best_of": ("not supported; use n, and choose among the samples", 1),
     "modalities": (_MEDIA, ["text"]),
     "audio": (_MEDIA,),
-    "mm_processor_kwargs": (_MEDIA, {}),
-    "media_io_kwargs": (_MEDIA, {}),
-    "prompt_embeds": (_MEDIA,),
+    "mm_processor_kwargs": (_CHAT, {}),
+    "media_io_kwargs": (_OTHER, {}),
+    "prompt_embeds": (_OTHER,),
     "thinking_token_budget": (_OTHER,),
     "documents": ("not supported; pass them in chat_template_kwargs", []),
     "chat_template": ("a request may not supply one; start the server with --chat-template",),

@@ -1,6 +1,7 @@
 """Renders a conversation to text with a chat template."""
 
 import inspect
+import itertools
 import json
 import os
 import reprlib
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hotloop.client.media import parts
 from hotloop.client.text.call_formats import PLAIN, format_of
 from hotloop.protocol.errors import InvalidRequestError
 
@@ -62,10 +64,26 @@ class ChatFormat:
         }
         return cls(tokenizer, arguments | _template_variables(tokenizer, chat_template_kwargs))
 
-    def render(self, messages: Conversation) -> str:
+    def prompt(
+        self, messages: Conversation, modality: str | None, mm_processor_kwargs: Any = None
+    ) -> dict[str, Any]:
+        """The text and its images, as `generate` takes them. modality: what the model reads."""
+        images: list[Any] = []
+        takes_parts = modality == "image" and "image" in self.arguments["chat_template"]
+        if modality == "image" and not takes_parts and parts.has_images(messages):
+            raise InvalidRequestError("messages", "hold an image, but the chat template reads none")
+        prompt: dict[str, Any] = {"prompt": self.render(messages, images if takes_parts else None)}
+        if images:
+            prompt["multi_modal_data"] = {"image": images}
+        if mm_processor_kwargs is not None:
+            prompt["mm_processor_kwargs"] = mm_processor_kwargs
+        return prompt
+
+    def render(self, messages: Conversation, images: list[Any] | None = None) -> str:
+        """With `images`, which collects them, the template gets every content as parts."""
         if not isinstance(messages, list | tuple) or not messages:
             raise _bad_messages("must be a non-empty list of messages", messages)
-        conversation = [_normalize(message) for message in messages]
+        conversation = [_normalize(message, images) for message in messages]
         if any(message.get("tool_calls") or "tool_call_id" in message for message in conversation):
             _fit_calls(conversation, self.arguments["chat_template"])
         try:
@@ -108,13 +126,15 @@ def _template_variables(tokenizer: Any, variables: Mapping[str, Any] | None) -> 
     return dict(variables or {})
 
 
-def _normalize(message: Any) -> dict[str, Any]:
+def _normalize(message: Any, images: list[Any] | None) -> dict[str, Any]:
     """Templates expect plain text as content, and a tool call's arguments as a dict."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise _bad_messages("each must be a dict with a 'role'", message)
     if "content" not in message and not message.get("tool_calls"):
         raise _bad_messages("each needs 'content' or 'tool_calls'", message)
-    normal = {**message, "content": _text_of(message.get("content"))}
+    content = message.get("content")
+    content = _text_of(content) if images is None else _parts_of(content, images)
+    normal = {**message, "content": content}
     if isinstance(reasoning := message.get("reasoning"), str):
         normal.setdefault("reasoning_content", reasoning)  # the name that templates read
     if calls := message.get("tool_calls"):
@@ -140,9 +160,25 @@ def _fit_calls(conversation: list[dict[str, Any]], template: str) -> None:
             ]
             continue
         try:
-            message["content"] += form.write(call.get("function", call) for call in calls)
+            text = form.write(call.get("function", call) for call in calls)
         except (KeyError, TypeError, ValueError):
             raise _bad_messages("each tool call needs a name and JSON arguments", calls) from None
+        is_text = isinstance(message["content"], str)
+        message["content"] += text if is_text else [{"type": "text", "text": text}]
+
+
+def _parts_of(content: Any, images: list[Any]) -> list[dict[str, str]]:
+    """Some of the templates that know images drop a content that is plain text."""
+    found = []
+    given = content if isinstance(content, list | tuple) and content else [_text_of(content)]
+    for is_image, run in itertools.groupby(given, parts.is_image):
+        if not is_image:
+            found.append({"type": "text", "text": _text_of(list(run))})
+            continue
+        for part in run:
+            images.append(parts.image_of(part))
+            found.append({"type": "image"})
+    return found
 
 
 def _text_of(content: Any) -> str:
@@ -157,8 +193,10 @@ def _text_of_part(part: Any) -> str:
     text = part
     if isinstance(part, Mapping) and (kind := part.get("type")) in _TEXT_PARTS:
         text = part.get("refusal" if kind == "refusal" else "text")
+    if parts.is_image(part):
+        raise _bad_messages("this model reads no images, so only text parts are supported", part)
     if not isinstance(text, str):
-        raise _bad_messages("only text parts are supported", part)
+        raise _bad_messages("only text and image parts are supported", part)
     return text
 
 

@@ -51,7 +51,7 @@ def read_adapter(path: str, slots: Slots, prefix: str, max_rank: int) -> Adapter
     copies: dict[str, tuple[Tensor, Tensor]] = {}
     for key, tensor in _tensors(folder).items():
         found = _KEY.fullmatch(key)
-        target = slots.targets.get(found["module"].removeprefix(prefix)) if found else None
+        target = slots.targets.get(_own_name(found["module"], prefix)) if found else None
         if not target and _EXPERTS.search(key):
             problem = "adapts an expert or a router, which is not supported"
             raise CheckpointError(f"the tensor {key} {problem}; target the attention's matrices")
@@ -133,6 +133,11 @@ def _check_half(
         raise CheckpointError(f"{key} is stored as {tensor.dtype}, not as floating point")
 
 
+def _own_name(module: str, prefix: str) -> str:
+    """transformers puts Qwen2.5-VL's decoder one level deeper than its checkpoints do."""
+    return module.removeprefix(prefix).removeprefix("language_model.")
+
+
 def _pairs(
     halves: dict[str, dict[str, Tensor]], settings: Settings, prefix: str
 ) -> dict[str, tuple[Tensor, Tensor, float]]:
@@ -142,7 +147,7 @@ def _pairs(
     for module, pair in sorted(halves.items()):
         for missing in {"A", "B"} - pair.keys():
             raise CheckpointError(f"{module} lacks its matrix lora_{missing}")
-        if (name := module.removeprefix(prefix)) in pairs:
+        if (name := _own_name(module, prefix)) in pairs:
             raise CheckpointError(f"{name} is stored twice, with and without {prefix!r}")
         pairs[name] = pair["A"], pair["B"], settings.scale(module)
     return pairs

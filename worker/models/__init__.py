@@ -9,9 +9,11 @@ from hotloop.worker.models.base import CausalLM
 from hotloop.worker.models.gemma import Gemma2, Gemma3, Gemma3WithoutVision
 from hotloop.worker.models.gpt2 import GPT2
 from hotloop.worker.models.granite import Granite
+from hotloop.worker.models.idefics3 import Idefics3
 from hotloop.worker.models.llama import Llama, MiMo, Mistral, Qwen2, Qwen3
 from hotloop.worker.models.mixtral import GraniteMoe, Mixtral, Qwen3Moe
 from hotloop.worker.models.phi3 import Phi3
+from hotloop.worker.models.qwen_vl import Qwen25VL
 from hotloop.worker.models.whisper import Whisper
 
 FAMILIES: dict[str, type[CausalLM]] = {
@@ -22,12 +24,14 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "gpt2": GPT2,
     "granite": Granite,
     "granitemoe": GraniteMoe,
+    "idefics3": Idefics3,
     "llama": Llama,
     "mimo": MiMo,
     "mistral": Mistral,
     "mixtral": Mixtral,
     "phi3": Phi3,
     "qwen2": Qwen2,
+    "qwen2_5_vl": Qwen25VL,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
     "whisper": Whisper,

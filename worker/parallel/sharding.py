@@ -77,6 +77,8 @@ def _drop_ends(model: CausalLM, config: EngineConfig, ranks: Ranks) -> None:
     for name, part in list(model.named_children()):
         if isinstance(part, Embedding):
             needed = ranks.is_first or (borrowed and name == "embedding")
+        elif name == "tower":
+            needed = ranks.is_first
         else:
             needed = ranks.is_last or name not in ("norm", "head")
         if not needed:

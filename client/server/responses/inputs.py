@@ -19,6 +19,7 @@ _SAME_FIELDS = (
     "logprobs",
     "top_logprobs",
     "chat_template_kwargs",
+    "mm_processor_kwargs",
 )
 
 
