@@ -9,8 +9,8 @@ from hotloop.kernels import runtime
 from hotloop.kernels.runtime import await_previous, tl, triton
 
 SPAN_FIELDS = 6
-"""A span is: its row, its first token in the batch, its number of tokens, whether the row's total
-goes on from an earlier chunk, its first token's weight, and the bits of a float32 scale."""
+"""A span is: its row, its first token in the batch, its number of tokens, 1 if the row's total
+goes on from an earlier chunk or else 0, its first token's weight, and a float32 scale's bits."""
 
 _TOKENS = 32
 _COLUMNS = 128
@@ -69,13 +69,13 @@ def _pool(
     index = tl.program_id(0).to(tl.int64)
     span = spans + index * FIELDS
     row, first, count = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 2)
-    goes_on, weight = tl.load(span + 3) != 0, tl.load(span + 4)
+    goes_on, weight = tl.load(span + 3), tl.load(span + 4)
     scale = tl.load(span + 5).to(tl.float32, bitcast=True)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < WIDTH
     nothing = float("-inf") if LARGEST else 0.0
 
-    total = tl.load(totals + row * WIDTH + column, inside & goes_on, nothing)
+    total = tl.load(totals + row * WIDTH + column, column < WIDTH * goes_on, nothing)
     for start in range(0, count, TOKENS):
         i = start + tl.arange(0, TOKENS)
         at = (first + i).to(tl.int64)[:, None] * WIDTH + column[None, :]

@@ -14,13 +14,14 @@ from typing import Literal
 
 import msgspec
 
-from hotloop.client.server import limits, requests
+from hotloop.client.server import limits, pooling_messages, requests
 from hotloop.protocol.errors import ConfigError
 
-ROUTES: dict[str, type[requests.GenerationRequest]] = {
+ROUTES: dict[str, type[requests.ModelRequest]] = {
     "/v1/chat/completions": requests.ChatRequest,
     "/v1/completions": requests.CompletionRequest,
     "/v1/responses": requests.ResponseRequest,
+    **{path: request for path, (request, *_) in pooling_messages.ROUTES.items()},
 }
 MAX_ROW_BYTES = limits.MAX_BODY_BYTES
 

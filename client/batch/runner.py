@@ -75,7 +75,7 @@ class Runner:
 
     async def _answer(self, row: Row) -> object:
         request = await self._service.parse(row.body, ROUTES[row.url])
-        if request.stream:
+        if getattr(request, "stream", None):
             raise InvalidRequestError("stream", "a batch cannot stream")
         while True:
             try:

@@ -25,6 +25,7 @@ class Scoring:
         count, places = len(queries), range(len(documents))
         self._is_cross = bool(model.pooling and model.pooling.labels)
         self._pairs = [(index % count, count + index) for index in places]
+        self.count = len(documents)
         both = [*queries, *documents]
         self.rows: list[Given] = (
             [(both[first], both[second]) for first, second in self._pairs]

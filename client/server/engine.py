@@ -9,6 +9,7 @@ from typing import Any
 from hotloop.client.async_llm import AsyncLLM
 from hotloop.client.loop_driver import LoopDriver
 from hotloop.client.options import Options
+from hotloop.client.pooling.builder import PoolingBuilder
 from hotloop.client.request import Request
 from hotloop.client.server import limits
 from hotloop.client.server.errors import ApiError, TooLongError
@@ -24,6 +25,10 @@ class ServedEngine(AsyncLLM):
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
+
+    @property
+    def pooling(self) -> PoolingBuilder:
+        return self._pooling
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -70,7 +75,7 @@ class ServedEngine(AsyncLLM):
         options = self._builder.options(params)
         _check_copies(options, len(prompts))
         truncated = tokenization["truncate_prompt_tokens"] is not None
-        check_length = self.refuse_huge if truncated else self._refuse_endless
+        check_length = self.refuse_huge if truncated else self.refuse_endless
         requests = []
         for index, given in enumerate(prompts):  # in turn, so that the first mistake ends the work
             check_length(given.get("prompt", ""))
@@ -118,7 +123,7 @@ class ServedEngine(AsyncLLM):
         if (size := len(text.encode())) > most:
             raise InvalidRequestError("prompt", f"has {size} bytes of text; the limit is {most}")
 
-    def _refuse_endless(self, text: str) -> None:
+    def refuse_endless(self, text: str) -> None:
         """Megabytes take seconds to tokenize, so stop once a text's start is twice too long."""
         context = self.config.max_model_len
         length = max(_ALWAYS_TOKENIZED, 8 * context)

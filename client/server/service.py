@@ -18,6 +18,8 @@ from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.generation import Generation, Origin, Stream
 from hotloop.client.server.offload import INLINE_WEIGHT, Offload
 from hotloop.client.server.parsing import Parser, RequestT
+from hotloop.client.server.pooling import Pooling
+from hotloop.client.server.pooling_messages import PoolingRequest
 from hotloop.client.server.requests import (
     ChatRequest,
     CompletionRequest,
@@ -73,6 +75,10 @@ class Service:
         )
         origin = Origin(self.engine, name, self._defaults, trace_headers, adapter)
         self.engine.check_alive()
+        if isinstance(request, PoolingRequest):
+            async with self._pool(origin, request) as reply:
+                yield reply
+            return
         if isinstance(request, GenerationRequest):
             self.engine.config.model.check_task("generate")
             await self.engine.check_available()
@@ -108,6 +114,15 @@ class Service:
         speech = Speech(self.engine, request, trace_headers, self._offload)
         async with speech.answer(self.admission) as reply:
             yield reply
+
+    @contextlib.asynccontextmanager
+    async def _pool(self, origin: Origin, request: PoolingRequest) -> AsyncIterator[Struct]:
+        pooling = Pooling(origin, request)
+        await self.engine.check_available()
+        count = len(pooling.rows)
+        with self.admission.hold(count), fields.naming(request):
+            built = await self._offload.run(pooling.size + count * _SEQUENCE_WEIGHT, pooling.build)
+            yield await pooling.run(built, self._offload)
 
     def _prepare(self, origin: Origin, request: ModelRequest) -> Generation | Struct:
         match request:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hotloop.client.server.pooling_messages import PoolingRequest
 from hotloop.client.server.requests import ModelRequest, ResponseRequest
 from hotloop.protocol.errors import InvalidRequestError
 
@@ -70,11 +71,24 @@ _IN_RESPONSES: dict[str, tuple[Any, ...]] = {
     "prompt_logprobs": (_OTHER,),
     "return_token_ids": (_OTHER, False),
 }
+_IN_POOLING: dict[str, tuple[Any, ...]] = {
+    "messages": ("conversations are not pooled; apply the template, and send the text",),
+    "stream": ("a pooled result comes whole", False),
+    "dimensions": ("only /v1/embeddings takes it",),
+    "normalize": ("only /v1/embeddings takes it; use use_activation",),
+    "activation": ("use use_activation",),
+    "softmax": ("use use_activation",),
+    "max_tokens_per_doc": ("not supported; use truncate_prompt_tokens", 0),
+    "max_tokens_per_query": ("not supported; use truncate_prompt_tokens", 0),
+    "max_chunks_per_doc": (_OTHER,),
+    "rank_fields": (_OTHER, []),
+}
 
 
 def refuse(body: Mapping[str, Any], kind: type[ModelRequest]) -> list[str]:
     """Raise for the first field that asks for what we lack. Returns the fields we do not know."""
     known = _FIELDS | _IN_RESPONSES if kind is ResponseRequest else _FIELDS
+    known = known | _IN_POOLING if issubclass(kind, PoolingRequest) else known
     honoured = frozenset(kind.__struct_fields__)
     others = [name for name in body if name not in honoured]
     for name in others:

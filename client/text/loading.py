@@ -15,7 +15,13 @@ _AS_SAVED = "TokenizersBackend"
 # The class that transformers takes for a model type, whichever one the checkpoint names.
 _FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", "mistral": _AS_SAVED}
 # The class that it takes when the checkpoint names none.
-_DEFAULT_CLASS = {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer"}
+_DEFAULT_CLASS = {
+    "bert": "BertTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+    "gpt2": "GPT2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+}
 
 _ADVICE = "pass tokenizer=NAME_OR_FOLDER, or skip_tokenizer_init=True to work with token ids"
 

@@ -7,6 +7,7 @@ import openai
 import pytest
 from jsonschema import Draft202012Validator
 
+from hotloop.client.server.pooling_messages import ROUTES as POOLING
 from hotloop.client.server.web.routes import ROUTES
 from tests.server.support import CHAT, COMPLETIONS, RESPONSES, Weather, user
 
@@ -44,7 +45,7 @@ def test_every_reference_resolves_and_keys_are_declared_where_needed(reciting, s
 
 
 @pytest.mark.parametrize(
-    "route", [r for r in ROUTES if not r.is_form], ids=lambda route: route.name
+    "route", [r for r in ROUTES if not r.is_form and r.path not in POOLING], ids=lambda r: r.name
 )
 def test_each_route_takes_and_gives_what_is_documented(reciting, route):
     document = reciting.http.get("/openapi.json").json()

@@ -12,6 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hotloop.core.pooling import fit_config
 from hotloop.core.resolve import resolve_config
 from hotloop.kernels import runtime
 from hotloop.protocol.args import EngineArgs
@@ -52,7 +53,7 @@ def main():
     args = EngineArgs(**json.loads(sys.argv[2]), device="cpu", load_format="dummy")
     model, cpu = Worker().inspect(args, print)
     config = resolve_config(args, model, msgspec.structs.replace(cpu, kind="cuda"), print)
-    config = msgspec.structs.replace(config, device=cpu)
+    config = msgspec.structs.replace(fit_config(args, config), device=cpu)
     with runtime.compile_only():
         arenas = Arenas(torch.device("cpu"))
         runner = make_runner(config, load_model(config, arenas, Ranks())[0], arenas, Ranks())

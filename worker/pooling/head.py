@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from hotloop.kernels.operands import Stream
 from hotloop.protocol.config import ModelInfo
 from hotloop.protocol.pooling import PoolingInfo
-from hotloop.worker.models.base import CausalLM
+from hotloop.worker.models.base import TIED_HEAD, CausalLM
 from hotloop.worker.models.layers import Linear
 from hotloop.worker.tensor_files import Stored, list_tensors
 
-_HEADS = ("pooler", "classifier", "score", "cls")
+_HEADS = ("pooler", "classifier", "score", "cls", "lm_head")
 """What the tensors of checkpoints' heads start with."""
 
 
@@ -40,18 +40,21 @@ class Head(nn.ModuleList):
 def attach(model: CausalLM, info: PoolingInfo) -> None:
     """Before the model is cut. The head becomes its `logits`, where an adapter can reach it."""
     model.pooling_head = head = Head(info, model.shape.hidden_size)
-    model.head.sources = {}
     used = {dense.name.partition(".")[0] for dense in info.head}
-    unused = [f"{name}." for name in _HEADS if name not in used]
-    # A tied matrix may be stored under the head's name alone.
-    unused += ["lm_head.bias", "lm_head.dense.", "lm_head.layer_norm.", "lm_head.decoder."]
-    unused += [] if model.shape.tied else ["lm_head."]
-    vars(model).update(logits=head, spare_prefixes=(*model.spare_prefixes, *unused))
+    unused = {name.partition(".")[0] for name in (*_HEADS, *model.head.sources)} - used
+    # A tied matrix may be stored under the output head's name alone.
+    needed = (TIED_HEAD,) if model.shape.tied else ()
+    is_spare = model.is_spare
+    vars(model)["logits"] = head
+    vars(model)["is_spare"] = lambda name: (
+        is_spare(name) or (name.partition(".")[0] in unused and name not in needed)
+    )
+    model.head.sources = {}
 
 
 def drop_output_head(model: CausalLM) -> None:
-    """After the model is cut, which needs it, and before it would be given memory."""
-    if hasattr(model, "head"):
+    """After the model is cut, which needs its size, and before it is given memory."""
+    if hasattr(model, "head"):  # a pipeline's earlier stages have none
         del model.head
 
 

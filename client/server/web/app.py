@@ -14,6 +14,7 @@ from hotloop.client.server import limits, parsing
 from hotloop.client.server.admin.messages import Options
 from hotloop.client.server.admin.service import Admin
 from hotloop.client.server.errors import ApiError
+from hotloop.client.server.pooling_messages import PoolingRequest
 from hotloop.client.server.replies import Status, Version
 from hotloop.client.server.requests import GenerationRequest, ModelRequest
 from hotloop.client.server.service import Service
@@ -141,7 +142,7 @@ class _Endpoint:
         parsed = await self._service.parse(body, self._route.request)
         del body  # a stream may last for minutes
         headers = request.headers
-        if isinstance(parsed, GenerationRequest) and parsed.request_id is None:
+        if isinstance(parsed, GenerationRequest | PoolingRequest) and parsed.request_id is None:
             parsed.request_id = headers.get("x-request-id", "")[: limits.MAX_REQUEST_ID]
         trace = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
         async with self._service.answer(parsed, trace or None) as reply:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hotloop.client.server import pooling_messages as pooling
 from hotloop.client.server import replies, requests
 from hotloop.client.server import speech_messages as speech
 from hotloop.client.server.admin import messages as admin
@@ -74,6 +75,10 @@ ROUTES = (
         EVENTS,
         _POST_ERRORS,
         named_events=True,
+    ),
+    *(
+        Route(path[1:].replace("/", "_"), path, summary, reply, request, errors=_POST_ERRORS)
+        for path, (request, reply, summary) in pooling.ROUTES.items()
     ),
     Route(
         "tokenize",
