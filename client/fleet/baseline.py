@@ -111,6 +111,8 @@ class Baseline:
                 facts.pop(name, None)
         if config.speculation:  # `args_for_core` sets it, and the drafter's folder shows it
             facts["speculation"] = msgspec.structs.replace(config.speculation, revision=None)
+        # A change of size may drop the redundant experts.
+        facts["parallel"] = msgspec.structs.replace(config.parallel, eplb=None)
         facts["the device"] = config.device.kind
         if config.load_format == "dummy":  # the same seed draws other numbers elsewhere
             facts["the source of dummy weights"] = f"torch {torch_version} on {config.device.name}"

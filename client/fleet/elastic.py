@@ -2,10 +2,13 @@
 
 import dataclasses
 
+from msgspec.structs import replace
+
 from hotloop.client.fleet.agreement import Job
 from hotloop.client.fleet.expert_group import ExpertGroup
 from hotloop.client.fleet.replica import Replica
 from hotloop.protocol import experts
+from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import ConfigError, EngineUnavailableError
 
 
@@ -74,7 +77,7 @@ def _shrink(group: ExpertGroup, size: int) -> Job[None]:
 def _start_over(group: ExpertGroup, size: int) -> Job[None]:
     """Each rank needs more slots than it has, so memory has to be planned again."""
     baseline, members, args = group.baseline, group.members, group.baseline.args
-    baseline.args, baseline.is_resizing = dataclasses.replace(args, data_parallel_size=size), True
+    baseline.args, baseline.is_resizing = _resized(args, size), True
     group.disband()
     for replica in members:
         replica.restart()
@@ -89,6 +92,14 @@ def _start_over(group: ExpertGroup, size: int) -> Job[None]:
         raise
     finally:
         baseline.is_resizing = False
+
+
+def _resized(args: EngineArgs, size: int) -> EngineArgs:
+    """A lone rank holds every expert, and none twice."""
+    eplb = args.eplb_config
+    if eplb and size * args.tensor_parallel_size == 1:
+        eplb = replace(eplb, num_redundant_experts=0)
+    return dataclasses.replace(args, data_parallel_size=size, eplb_config=eplb)
 
 
 def _loading(replicas: list[Replica]) -> Job[None]:

@@ -38,6 +38,7 @@ class Merger:
         self._rules: dict[type, Rule] = {
             StopProfile: _paths,
             experts.GetExpertLoad: experts.ExpertLoad.of_stages,
+            experts.Regroup: _joined,
             extend.CallWorkers: _returned,
             live.CheckWeights: _targets,
             live.EndUpdate: _outcome,
@@ -94,6 +95,11 @@ def _undoing(operation: WorkerOperation) -> WorkerOperation | None:
 def _paths(results: list[str | None]) -> CallResult:
     paths = [path for path in results if path]
     return paths if len(paths) > 1 else results[0]
+
+
+def _joined(results: list[experts.Joined]) -> experts.Joined:
+    """A stage whose layers are all dense would do with any number of replicas."""
+    return max(results, key=lambda each: each.fewest_replicas)
 
 
 def _returned(results: list[extend.Returned]) -> extend.Returned:

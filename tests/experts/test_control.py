@@ -16,9 +16,10 @@ from hotloop.protocol import experts, live
 from hotloop.protocol.errors import InsufficientMemoryError, ProtocolError
 from hotloop.protocol.messages import Call
 from tests.client.support import drain, supervisor_of
-from tests.engine.support import assert_greedy, generate
+from tests.engine.support import assert_greedy, generate, load_reference
 from tests.experts.support import PROMPTS, assert_same, cores, run, threaded, trained
 from tests.lora.support import Shelf
+from tests.support.checkpoints import save_tiny
 
 LONG = SamplingParams(max_tokens=60, temperature=0, ignore_eos=True, logprobs=3)
 ATTENTION = ["q_proj", "v_proj", "o_proj"]
@@ -155,6 +156,20 @@ def test_a_group_shrinks_below_its_slots_and_grows_again_for_every_client(llm, r
             assert [len(layer.experts.held) for layer in layers] == [8] * size
             restarts = [m.value for m in other.get_metrics() if m.name.endswith("engine_restarts")]
             assert restarts == [0] * size and other.config.data_parallel_size == size
+
+
+def test_redundant_experts_do_not_keep_a_group_from_shrinking_to_one_rank(model, alone):
+    balanced = {"enable_eplb": True, "eplb_config": {"num_redundant_experts": 2}}
+    with threaded(model, data_parallel_size=2, **balanced) as llm:
+        llm.scale_elastic_ep(1)
+        assert_same(run(llm), alone)
+
+
+def test_a_shrink_keeps_every_expert_even_if_the_first_stage_has_none(tmp_path):
+    folder = save_tiny(tmp_path, "qwen3-moe", mlp_only_layers=[0])
+    with threaded(folder, data_parallel_size=2, pipeline_parallel_size=2) as llm:
+        llm.scale_elastic_ep(1)
+        assert_greedy(load_reference(folder), generate(llm, PROMPTS[:2], 4, logprobs=3))
 
 
 def test_ranks_that_may_be_on_several_machines_meet_at_a_served_store(model, alone, monkeypatch):
