@@ -49,6 +49,8 @@ class Store(Connector):
 
     def advance(self, wait: float) -> None:
         now = time.monotonic()
+        if any(deadline <= now for _, deadline in self._saves.values()):
+            self._jobs.exchange()  # the ranks are seldom asked, so it may have been done in time
         for job in [job for job, (_, deadline) in self._saves.items() if deadline <= now]:
             self._end(job, 0, f"it took more than {self.timeout:g} s")
         if self._fresh:

@@ -155,6 +155,16 @@ def test_a_stuck_load_holds_up_nobody_and_is_given_up_at_its_timeout():
     assert harness.finished == [quick, slow] and harness.counter(FAILURES) == 1
 
 
+def test_a_save_that_was_done_in_time_is_not_reported_as_late_after_slow_steps():
+    store = STORE | {"kv_role": "kv_producer", "kv_connector_extra_config": {"timeout": 0.1}}
+    harness = Connected(CopyingDevice(random.Random(0), speed=1), kv_transfer_config=store)
+    harness.submit(LONG, max_tokens=8)
+    harness.step(3)
+    time.sleep(0.1)
+    harness.drain()
+    assert harness.device.store and not [text for text in harness.reports if "failed" in text]
+
+
 def test_a_running_request_takes_the_blocks_of_a_later_one_that_is_loading():
     harness = stuck(num_gpu_blocks_override=10)
     first = harness.submit([7, 7], max_tokens=30)
