@@ -8,7 +8,7 @@ from hotloop.core import startup
 from hotloop.core.adapters import Adapters
 from hotloop.core.balancing import Balancing
 from hotloop.core.batch import Batch
-from hotloop.core.connectors.prefill import Core
+from hotloop.core.connectors.prefill import DECODERS, Core
 from hotloop.core.connectors.setup import connect
 from hotloop.core.executor.base import Executor, Owner, Report, StepFuture
 from hotloop.core.grammar.grammars import Grammars
@@ -111,9 +111,9 @@ class EngineCore:
 
     def take_messages(self) -> list[tuple[bytes, messages.CoreMessage]]:
         """What is due to each client since the last call."""
-        due = [(client, messages.Outputs(deltas)) for client, deltas in self._deltas.items()]
+        clients = [client for client in self._deltas if client != DECODERS]
+        due = [(client, messages.Outputs(self._deltas.pop(client))) for client in clients]
         replies, self._replies = self._replies, []
-        self._deltas.clear()
         return [*due, *replies]
 
     def stats(self) -> messages.EngineStats:

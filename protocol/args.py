@@ -199,6 +199,12 @@ class EngineArgs:
             raise ConfigError(
                 f"max_cpu_loras={self.max_cpu_loras} must be at least max_loras={self.max_loras}"
             )
+        spreads = self.enable_eplb or (self.enable_expert_parallel and self.data_parallel_size > 1)
+        if spreads and (transfer := self.kv_transfer_config) and not transfer.is_offload:
+            raise ConfigError(
+                f"{transfer.kv_connector} cannot be used with enable_eplb, or with experts spread "
+                "over replicas: a replica could not show that its weights are another engine's"
+            )
         self._check_backend()
 
     @property

@@ -39,6 +39,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     key_file: str | None = None
     """Not the key itself, since an engine shows its arguments to clients and in `ps`."""
     timeout: Seconds = 60.0
+    require_match: bool = True
+    """Whether a decode engine refuses to start beside a prefill engine that differs."""
 
     @property
     def addresses(self) -> list[str]:
@@ -59,7 +61,7 @@ def settings_of(config: KVTransferConfig) -> Settings:
         return msgspec.convert(config.kv_connector_extra_config, Settings)
     except msgspec.ValidationError as error:
         raise ConfigError(
-            f"kv_connector_extra_config takes address, key_file and timeout: {error}"
+            f"kv_connector_extra_config takes address, key_file, timeout and require_match: {error}"
         ) from None
 
 

@@ -36,6 +36,10 @@ class KVTransferConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, 
         return cls(kv_connector=PAIR, kv_role="kv_consumer", kv_connector_extra_config=extra)
 
     @property
+    def is_offload(self) -> bool:
+        return self.kv_connector == OFFLOAD and self.kv_connector_module_path is None
+
+    @property
     def is_pair(self) -> bool:
         return self.kv_connector == PAIR and self.kv_connector_module_path is None
 

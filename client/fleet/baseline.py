@@ -17,7 +17,15 @@ from hotloop.protocol.live import LiveState
 from hotloop.protocol.messages import PROTOCOL_VERSION
 from hotloop.protocol.supervision import Loaded
 
-_MAY_DIFFER = ("num_blocks", "memory", "max_model_len", "device", "model", "data_parallel_size")
+_MAY_DIFFER = (
+    "num_blocks",
+    "memory",
+    "max_model_len",
+    "device",
+    "model",
+    "data_parallel_size",
+    "kv_transfer",
+)
 _SAVING_NOTES = ("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype")
 """The keys of config.json that a trainer changes just by saving over it."""
 
@@ -62,8 +70,13 @@ class Baseline:
         drafts, drafter = args.speculative_config, config.model.drafter
         if drafts and drafter and self._drafter_from_hub:
             drafts = msgspec.structs.replace(drafts, revision=Path(drafter.folder).name)
+        transfer = args.kv_transfer_config
+        if transfer and transfer.is_pair and self.is_final:  # its peer may have been upgraded since
+            settings = transfer.kv_connector_extra_config | {"require_match": False}
+            transfer = msgspec.structs.replace(transfer, kv_connector_extra_config=settings)
         return dataclasses.replace(
             args,
+            kv_transfer_config=transfer,
             speculative_config=drafts,
             revision=commit,  # a branch may have moved
             device=config.device.kind if self.args.device == "auto" else self.args.device,

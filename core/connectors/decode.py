@@ -47,7 +47,7 @@ class Decode(Connector):
         self._context, key = zmq.Context(), settings.key()
         self._links = [pair.Link(self._context, address, key) for address in settings.addresses]
         try:
-            self._shake_hands()
+            self._shake_hands(settings.require_match)
         except BaseException:
             self.close()
             raise
@@ -125,7 +125,7 @@ class Decode(Connector):
                 self._report(f"{link.address} does not answer as a prefill engine: {error}")
         return None
 
-    def _shake_hands(self) -> None:
+    def _shake_hands(self, require_match: bool) -> None:
         """Refuse to start beside a wrong engine. One that comes later refuses each order."""
         began = time.monotonic()
         for link in self._links:
@@ -142,7 +142,7 @@ class Decode(Connector):
             found = pair.differences(self._identity, answer.identity)
             if answer.weights_version:  # this engine may be about to get the same update
                 found.pop("weights", None)
-            if found:
+            if found and require_match:
                 how = "; ".join(found.values())
                 raise ConfigError(f"the prefill engine at {link.address} does not match: {how}")
 

@@ -21,7 +21,8 @@ from hotloop.protocol.endpoint import has_message, watch_disconnects
 from hotloop.protocol.errors import ConfigError, ProtocolError
 from hotloop.protocol.messages import FinishReason, NewRequest
 
-_CLIENT = b"decode engines"
+DECODERS = b"decode engines"
+"""The client that owns their prompts. The core leaves its deltas for the connector to take."""
 _MOST_MESSAGES_AT_ONCE = 256
 _SWEEP_SECONDS = 0.1
 
@@ -154,13 +155,13 @@ class Prefill(Connector):
         self._loans[number] = _Loan(peer, order, deadline)
         is_ranked = self._scheduler.config.scheduling_policy == "priority"
         request = replace(order.request, id=number, priority=order.request.priority * is_ranked)
-        self._core.submit(_CLIENT, request)
-        if (_CLIENT, number) not in self._scheduler.requests:
+        self._core.submit(DECODERS, request)
+        if (DECODERS, number) not in self._scheduler.requests:
             self._ended.append(number)
 
     def _on_remove(self, request: Request) -> None:
         """Its blocks have only just been released, so they are still cached."""
-        if request.client != _CLIENT or (loan := self._loans.get(request.id)) is None:
+        if request.client != DECODERS or (loan := self._loans.get(request.id)) is None:
             return
         self._ended.append(request.id)
         for place in loan.order.places if len(request.tokens) > request.prompt_len else ():
@@ -171,7 +172,7 @@ class Prefill(Connector):
 
     def _answer(self) -> None:
         """The ranks hear of a loan before the decode engine does."""
-        ends = (delta for delta in self._core.deltas.pop(_CLIENT, ()) if delta.finished)
+        ends = (delta for delta in self._core.deltas.pop(DECODERS, ()) if delta.finished)
         errors = {delta.id: delta.finished.error for delta in ends if delta.finished}
         ended, self._ended = [number for number in self._ended if number in self._loans], []
         for loan in (self._loans[number] for number in ended):
@@ -197,7 +198,7 @@ class Prefill(Connector):
         if loan.job is not None:
             self._jobs.end(loan.job)
         self._kv.pool.release(loan.blocks)
-        if request := self._scheduler.requests.get((_CLIENT, number)):
+        if request := self._scheduler.requests.get((DECODERS, number)):
             self._core.drop(request, "abort")
 
     def _sweep(self, now: float) -> None:

@@ -22,7 +22,7 @@ def resolve_connectors(args: EngineArgs) -> tuple[KVTransferConfig | None, int]:
     if not args.enable_prefix_caching:
         name = "kv_transfer_config" if config else "kv_offloading_size"
         raise ConfigError(f"{name} needs enable_prefix_caching=True: blocks move by their keys")
-    if config and config.kv_connector == OFFLOAD and config.kv_connector_module_path is None:
+    if config and config.is_offload:
         size = _offload_bytes(config, size)
         config = None
     elif config:
@@ -69,11 +69,6 @@ def _check_shared(config: KVTransferConfig, args: EngineArgs) -> None:
             f"decode engines, {OFFLOAD}, or a class of your own with kv_connector_module_path"
         )
     timeout_of(config)
-    if args.enable_eplb or (args.enable_expert_parallel and args.data_parallel_size > 1):
-        raise ConfigError(
-            f"{config.kv_connector} cannot be used with enable_eplb, or with experts spread over "
-            "replicas: a replica could not show that its weights are those of another engine"
-        )
 
 
 def _check_pair(config: KVTransferConfig, args: EngineArgs) -> None:

@@ -80,5 +80,6 @@ class Prefilling:
                 self._replies.put(core.take_messages()[-1][1])
             elif core.has_work:
                 core.step()
+                core.take_messages()  # as the busy loop does
             else:
                 zmq.select(core.transfers.sockets, [], [], 0.02)

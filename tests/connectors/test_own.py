@@ -100,6 +100,7 @@ DECODE, PREFILL = KVTransferConfig.decode, KVTransferConfig.prefill
         (PREFILL("ipc://kv"), {"multiprocess": False}, "multiprocess=True"),
         (PREFILL("ipc://kv"), {"data_parallel_size": 2}, "one address for each of its 2"),
         (DECODE("ipc://kv"), {"enable_eplb": True}, "enable_eplb"),
+        (DECODE("ipc://kv"), {"enable_expert_parallel": True, "data_parallel_size": 2}, "spread"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(config, arguments, message):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import zmq
 
-from hotloop import ConfigError, KVTransferConfig
+from hotloop import ConfigError, EngineArgs, KVTransferConfig
+from hotloop.client.fleet.baseline import Baseline
 from hotloop.core.connectors import decode
 from hotloop.protocol import live, pair
 from hotloop.protocol.codec import Decoder, Encoder
@@ -211,3 +212,26 @@ def test_a_bad_order_or_fetch_fails_only_itself(model, address, reference):
             assert ask(pair.rank_address(address, 0), frames)[1] == b""
         with decoding(model, address) as llm:
             assert moved(llm, reference, 0) == 64
+
+
+def test_a_restarted_core_starts_beside_a_prefill_engine_that_has_changed(
+    model, address, reference, others
+):
+    baseline = Baseline(EngineArgs(model, kv_transfer_config=KVTransferConfig.decode(address)))
+    with decoding(model, address) as first:
+        baseline.config, baseline.is_final = first.config, True
+    again = baseline.args_for_core().kv_transfer_config
+    with Prefilling(others[0][0], address), start(model, kv_transfer_config=again) as llm:
+        assert moved(llm, reference, 0) == 0
+
+
+def test_the_log_says_why_a_prefill_engine_could_not_load_an_adapter(
+    model, address, tmp_path, capsys
+):
+    adapter = Shelf(model, tmp_path).save(r=8)
+    with (
+        Prefilling(model, address, enable_lora=True, max_lora_rank=4),
+        decoding(model, address, enable_lora=True) as llm,
+    ):
+        llm.generate([random_ids(70)], lora_request=adapter, use_tqdm=False)
+    assert "max_lora_rank" in capsys.readouterr().err

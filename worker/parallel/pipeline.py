@@ -66,7 +66,11 @@ class EarlyStage(Stage):
         self, config: EngineConfig, overlay: Overlay, arenas: Arenas, ranks: Ranks
     ) -> None:
         super().__init__(config, overlay, arenas, ranks)
-        self._sending: deque[tuple[Any, Tensor]] = deque()
+        self._sending: deque[Any] = deque()
+        # One for each step that can be in flight, made now so that the memory plan counts them.
+        self._outgoing = deque(
+            torch.empty_like(self._carried) for _ in range(ranks.pipeline.size + 1)
+        )
 
     def exercise_sampling(self, sizes: list[int]) -> None:
         pass
@@ -76,10 +80,12 @@ class EarlyStage(Stage):
 
     def forward(self, plan: StepPlan) -> None:
         super().forward(plan)
-        group, sent = self.ranks.pipeline, self._carried[: sum(plan.counts)].clone()
-        self._sending.append((group.send(sent, group.rank + 1), sent))
-        if len(self._sending) > group.size + 1:  # the core has settled that step
-            self._sending.popleft()[0].wait()
+        if len(self._sending) == len(self._outgoing):  # the core has settled the oldest
+            self._sending.popleft().wait()
+        group, tokens = self.ranks.pipeline, sum(plan.counts)
+        self._outgoing.rotate()
+        sent = self._outgoing[0][:tokens].copy_(self._carried[:tokens])
+        self._sending.append(group.send(sent, group.rank + 1))
 
     def sample(self, masks: Masks | None = None) -> PendingStep:
         return PendingStep(torch.empty(0), [], [], [], [], {}, self._event())
