@@ -1,8 +1,8 @@
 """Tiny checkpoints whose windows are far shorter than the tests' prompts."""
 
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.engine.support import load_reference
 from tests.support.checkpoints import EOS, VOCAB, randomize
 
 _DECODER = {
@@ -71,6 +71,6 @@ def save(folder, family, **overrides):
     return str(folder)
 
 
-def reference_of(model):
+def reference_of(model, dtype=torch.float32):
     """Of transformers' kinds of attention, only this one caps scores."""
-    return load_reference(model, attn_implementation="eager")
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")

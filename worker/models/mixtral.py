@@ -79,6 +79,7 @@ class Mixtral(Sparse, Mistral):
     architectures = ("MixtralForCausalLM", "MixtralModel")
     config_keys = (*Llama.config_keys, *MixtureSettings.__struct_fields__)
     defaults: ClassVar = Mistral.defaults | {"sliding_window": None, "rms_norm_eps": 1e-5}
+    fixed: ClassVar = Mistral.fixed | {"layer_types": None}
     names = Names(
         router=("block_sparse_moe.gate.weight", "mlp.gate.weight"),
         expert=(
