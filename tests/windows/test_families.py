@@ -4,7 +4,12 @@ import json
 
 import pytest
 import torch
-from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+)
 
 from hotloop import CheckpointError
 from hotloop.worker import models
@@ -118,3 +123,15 @@ def test_layers_that_share_keys_and_values_take_no_memory_for_them(tmp_path, mon
     with start(model, max_num_batched_tokens=32) as llm, torch.no_grad():
         assert [group.layers for group in llm.config.kv_groups] == [(1,), (0,)]
         assert_greedy(reference, generate(llm, [random_ids(90)] * 2, logprobs=3))
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gemma3_text", "phi3"])
+def test_omitted_settings_take_the_defaults_of_transformers(model_type, tmp_path):
+    bare = {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 6}
+    bare |= {"num_attention_heads": 4, "pad_token_id": 0}
+    config = AutoConfig.for_model(model_type, **bare)
+    randomize(AutoModelForCausalLM.from_config(config), 32).save_pretrained(tmp_path)
+    bare["model_type"], family = model_type, models.FAMILIES[model_type]
+    assert family.describe(bare) == family.describe(config.to_dict())
+    (tmp_path / "config.json").write_text(json.dumps(bare))
+    assert_runs_like(reference_of(tmp_path), str(tmp_path), max_model_len=128)
