@@ -177,7 +177,7 @@ def test_an_override_that_would_do_nothing_is_refused(tiny_llama):
         start(tiny_llama, hf_overrides={"max_positon_embeddings": 64})
 
 
-@pytest.mark.parametrize("model_type", sorted(models.FAMILIES.keys() - {"mimo", "whisper"}))
+@pytest.mark.parametrize("model_type", sorted({x for x, _ in (FAMILIES | MOE_FAMILIES).values()}))
 def test_omitted_settings_take_the_defaults_of_transformers(model_type, tmp_path):
     sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4}
     if model_type != "gpt2":
