@@ -144,6 +144,8 @@ class PoolingBuilder:
         for part in read:
             if isinstance(part, InvalidRequestError):
                 raise part
+            if part.media:
+                raise InvalidRequestError("multi_modal_data", "is not supported by pooling tasks")
         info, context = self._config.model.pooling, self._config.max_model_len
         assert info is not None
         limits = [n for n in (recipe.keep, asked.keep_last, asked.max_length) if n is not None]

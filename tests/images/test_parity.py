@@ -102,7 +102,10 @@ def test_the_published_layout_of_qwens_config_is_read(qwen, tmp_path):
 def test_smolvlm_sees_what_transformers_sees():
     image = Image.new("RGB", (320, 200), "white")
     ImageDraw.Draw(image).ellipse((90, 30, 230, 170), "red")
-    parts = [{"type": "image_pil", "image_pil": image}, {"type": "text", "text": "What is this?"}]
+    parts = [
+        {"type": "image_pil", "image_pil": image},
+        {"type": "text", "text": "What color is the circle?"},
+    ]
     params = SamplingParams(temperature=0, max_tokens=16, logprobs=3)
     files = ["*.json", "model.safetensors"]
     reference = Reference(

@@ -220,6 +220,7 @@ def test_the_prefix_cache_is_reset_and_a_profile_is_written(live):
     assert "no profile" in error_of(ask(live, "/stop_profile"), 400)["message"]
     assert (cached(), cached()) == (0, 32)
     assert ok(live, "/reset_prefix_cache") == {"success": True}
+    assert ok(live, "/reset_mm_cache") == {"status": "ok"}
     ok(live, "/start_profile")
     assert cached() == 0
     assert len(ok(live, "/stop_profile")["traces"]) == 1

@@ -70,6 +70,10 @@ class Admin:
         running, external = options.reset_running_requests, options.reset_external
         return messages.Reset(await self._engine.reset_prefix_cache(running, external))
 
+    async def reset_mm_cache(self, _: Options) -> Done:
+        await self._engine.reset_mm_cache()
+        return Done()
+
     async def load_adapter(self, options: messages.LoadAdapter) -> Done:
         path = await self._confine("lora_path", options.lora_path)
         module = LoRAModule(options.lora_name, path, options.base_model_name)

@@ -170,6 +170,7 @@ ADMIN_ROUTES = (
     _switch("resume", "Undo /pause."),
     _state("is_paused", "Whether generation is paused.", admin.Paused),
     _switch("reset_prefix_cache", "Forget every cached prefix.", admin.ResetOptions, admin.Reset),
+    _switch("reset_mm_cache", "Forget the encoder's outputs."),
     _posted("load_adapter", "/v1/load_lora_adapter", "Serve an adapter.", admin.LoadAdapter),
     _posted("unload_adapter", "/v1/unload_lora_adapter", "Stop serving one.", admin.UnloadAdapter),
     _state("weights_version", "How often the weights have changed.", admin.Weights),
