@@ -203,7 +203,7 @@ def test_omitted_settings_take_the_defaults_of_transformers(model_type, tmp_path
     ("change", "culprit"),
     [
         ({"model_type": "mamba", "architectures": None}, "model_type"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
