@@ -23,6 +23,9 @@ def introduce(args: EngineArgs) -> tuple[EngineArgs, dict[str, bytes]]:
 
     A folder's files are read now and sent, since a client may run elsewhere, or after they change.
     """
+    if media := args.allowed_local_media_path:  # a client has another working directory
+        absolute = os.path.realpath(os.path.expanduser(media))
+        args = dataclasses.replace(args, allowed_local_media_path=absolute)
     if args.skip_tokenizer_init:
         return args, {}
     try:

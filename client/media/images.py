@@ -21,6 +21,7 @@ from hotloop.protocol.media import FIELD, MediaItem, make_item
 
 _OPTIONS = "mm_processor_kwargs"
 _MOST_IMAGES = 32
+_MOST_ASPECT = 200
 
 
 class ImageProcessor:
@@ -48,7 +49,8 @@ class ImageProcessor:
             raise ConfigError(str(error)) from None
         # The tokenizer's own template may be the text model's, which knows no images.
         template = files.get("chat_template.json", {}).get("chat_template")
-        if tokenizer and isinstance(template, str) and not (args.chat_template or args.tokenizer):
+        is_own = args.tokenizer in (None, args.model, config.model.folder)
+        if tokenizer and isinstance(template, str) and is_own and not args.chat_template:
             tokenizer.pretrained.chat_template = template
 
     def __call__(
@@ -64,6 +66,7 @@ class ImageProcessor:
             source = self._read(source, deadline)
             fetched = time.monotonic()
             image = to_rgb(source, self._most_pixels)
+            _check_aspect(image.size)
             cutting = layout.plan(image.size, spec)
             self._check_length(length + cutting.rows - 1, cutting.rows, image.size)
             tokens = np.array(layout.tokens(cutting, spec, self._encode), np.int32)
@@ -139,3 +142,10 @@ class ImageProcessor:
             problem = "this model's images need a tokenizer, but skip_tokenizer_init=True"
             raise InvalidRequestError(FIELD, problem)
         return self._tokenizer.encode([text], False)[0]
+
+
+def _check_aspect(size: tuple[int, int]) -> None:
+    """Resizing costs time and memory by the longer edge, however few the pixels."""
+    if max(size) > _MOST_ASPECT * min(size):
+        problem = f"is {size[0]}x{size[1]}, over {_MOST_ASPECT} times as long as it is wide"
+        raise InvalidRequestError(FIELD, f"an image {problem}")

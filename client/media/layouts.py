@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from hotloop.protocol.errors import InvalidRequestError
-from hotloop.protocol.media import FIELD, MediaSpec
+from hotloop.protocol.media import MediaSpec
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -23,7 +23,6 @@ Size = tuple[int, int]
 """Width and height, as pillow has them."""
 
 _LONGEST_EDGE = 4096
-_MOST_ASPECT = 200
 _AROUND = "<fake_token_around_image>"
 
 
@@ -159,9 +158,6 @@ class Whole(Layout, kw_only=True):
 
     def plan(self, size: Size, spec: MediaSpec) -> Cutting:
         cell, area = spec.cell, size[0] * size[1]
-        if max(size) > _MOST_ASPECT * min(size):
-            problem = f"is {size[0]}x{size[1]}, over {_MOST_ASPECT} times as long as it is wide"
-            raise InvalidRequestError(FIELD, f"an image {problem}")
         if not self.do_resize:
             return Cutting([], area // cell**2)
         cells = [round(n / cell) for n in size]

@@ -109,6 +109,8 @@ def _normalize(message: dict[str, Any], template: str) -> dict[str, Any]:
     if "function_call" in normal and "function_call" not in template:
         raise InvalidRequestError("messages", "function_call is not supported; use tool_calls")
     if role == "assistant":
+        if not isinstance(normal.get("refusal", ""), str):
+            raise InvalidRequestError("messages", "a refusal must be text")
         normal["content"] = normal.get("content") or normal.get("refusal")
     if not isinstance(role, str) or role in _COMMON_ROLES:
         return normal

@@ -66,6 +66,12 @@ class Generation(abc.ABC):
         self._prompt_tokens = self._completion_tokens = self._cached_tokens = 0
         self._counted: set[int] = set()
 
+    @property
+    def media_bytes(self) -> int:
+        """What its images hold while it runs, here and in the engine."""
+        firsts = (request.samples[0].submitted for request in self._requests)
+        return sum(item.data.nbytes for first in firsts for item in first.media)
+
     async def whole(self, offload: Offload) -> Struct:
         """Run to the end. Cancelling aborts the work."""
         with self._engine.run(self._requests) as run:

@@ -34,6 +34,8 @@ from hotloop.client.server.settings import Settings
 from hotloop.client.server.speech import Speech
 from hotloop.client.server.speech_messages import TranscriptionRequest
 
+_SEQUENCE_BYTES = 2**20
+"""Of decoded images, which count as one more sequence in the queue."""
 _SEQUENCE_WEIGHT = 64
 """Building one sequence takes about as long as tokenizing this many bytes."""
 _JSON_DISCOUNT = 16
@@ -92,11 +94,14 @@ class Service:
             )
             if not isinstance(prepared, Generation):
                 yield prepared
-            elif prepared.streamed:
-                async with prepared.stream(self._offload) as stream:
-                    yield stream
-            else:
-                yield await prepared.whole(self._offload)
+                return
+            more = min(prepared.media_bytes // _SEQUENCE_BYTES, self.admission.limit - count)
+            with self.admission.hold(more) if more else contextlib.nullcontext():
+                if prepared.streamed:
+                    async with prepared.stream(self._offload) as stream:
+                        yield stream
+                else:
+                    yield await prepared.whole(self._offload)
 
     async def parse_form(self, body: bytes, content_type: str, kind: type[RequestT]) -> RequestT:
         weight = len(body) // _JSON_DISCOUNT

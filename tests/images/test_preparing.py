@@ -1,5 +1,6 @@
 """The client makes transformers' pixels and tokens, and refuses what it should not decode."""
 
+import asyncio
 import struct
 import sys
 import zlib
@@ -8,7 +9,13 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
+from hotloop import EngineArgs
+from hotloop.client.fleet.introduction import introduce
 from hotloop.client.media.decoding import to_rgb
+from hotloop.client.server import service
+from hotloop.client.server.engine import ServedEngine
+from hotloop.client.server.requests import ChatRequest
+from hotloop.client.server.settings import Settings
 from hotloop.protocol.errors import ConfigError, InvalidRequestError
 from tests.engine.support import generate
 from tests.images.support import IMAGE, data_url, encoded, greedy, picture, prompt, start
@@ -169,3 +176,34 @@ def test_a_text_model_refuses_images(tiny_llama):
         llm.reset_mm_cache()
     with pytest.raises(ConfigError, match="reads no images"):
         start(tiny_llama, skip_tokenizer_init=True, mm_processor_kwargs={"max_pixels": 9})
+
+
+def test_a_sliver_is_refused_before_it_is_cut_into_tiles(engines):
+    with pytest.raises(InvalidRequestError, match="200 times"):
+        generate(engines["idefics3"], [prompt(IMAGE, Image.new("L", (5000, 1)))])
+
+
+def test_an_attached_client_gets_the_same_folder_and_template(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = tiny("idefics3")[0]
+    shown, _ = introduce(EngineArgs(model, allowed_local_media_path="."))
+    assert shown.allowed_local_media_path == str(tmp_path.resolve())
+    with start(model) as owner, start(model, tokenizer=shown.tokenizer) as attached:
+        assert attached.get_tokenizer().chat_template == owner.get_tokenizer().chat_template
+        assert owner.get_tokenizer().chat_template
+
+
+def test_decoded_images_count_against_the_servers_queue(tiny, monkeypatch):
+    monkeypatch.setattr(service, "_SEQUENCE_BYTES", 1000)
+    part = {"type": "image_url", "image_url": {"url": data_url(picture(32, 32))}}
+    request = ChatRequest(messages=[{"role": "user", "content": [part]}], max_tokens=1, stream=True)
+
+    async def held(served):
+        async with served.answer(request):
+            return served.admission.held
+
+    args = EngineArgs(tiny("qwen2_5_vl")[0], device="cpu", multiprocess=False)
+    with ServedEngine(args) as engine:
+        served = service.Service(engine, Settings())
+        assert asyncio.run(held(served)) == 1 + 32 * 32 * 3 // 1000
+        assert served.admission.held == 0

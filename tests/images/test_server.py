@@ -68,6 +68,7 @@ def test_bad_images_are_400s_that_name_the_field(server):
         (asking(server.file, text=IMAGE), "2 image placeholders"),
         (asking(text=IMAGE), "no image fills"),
         (asking(server.file, detail="low"), "detail"),
+        ([{"role": "assistant", "refusal": asking(server.file)[0]["content"]}], "must be text"),
         (asking(None), "needs its image"),
         (asking(5), "must be a PIL image"),
     ):
