@@ -48,11 +48,11 @@ class AdapterDevice(FakeDevice):
             content = None if (slot := self.row_slots[row]) is None else self.filled[slot]
             assert self.ran_with.setdefault(self.rows[row].seed, content) == content
 
-    def _contents(self, row, start):
+    def _contents(self, row, start, **options):
         slot = next(
             (j.adapter_slot for j in self.plan.joins if j.row == row), self.row_slots.get(row)
         )
-        for place, content in super()._contents(row, start):
+        for place, content in super()._contents(row, start, **options):
             yield place, (content, self.filled.get(slot))
 
     def _end_read(self, key):
