@@ -14,7 +14,7 @@ run: install
 	$(BIN)/hotloop chat $(MODEL) --quick "$$PROMPT"
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Set-up for every test: kernels run on the GPU if there is one, else in Triton's interpreter."""
 
 import os
+import signal
 
 import pytest
 
@@ -13,6 +14,9 @@ from tests.support.checkpoints import save_tiny
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell starts a background job with SIGINT ignored, which the tests' children would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -57,6 +57,7 @@ def test_the_server_is_measured_over_http(tiny_llama, tmp_path):
     assert not record.settings["skip_tokenizer_init"]
 
 
+@pytest.mark.slow
 def test_one_command_measures_hotloop_beside_transformers(tiny_llama, tmp_path):
     out = tmp_path / "results.jsonl"
     workloads = ["batch1", "startup", "largest_batch", "load", "detokenize"]
