@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hotloop import LLM, InsufficientMemoryError, SamplingParams
+from tests.gpu.support import compiling_nothing
 from tests.support.checkpoints import tiny_model
 from tests.support.structured import held_to, save_tokenizer
 
@@ -166,25 +167,19 @@ def test_batch_invariant_results_are_bitwise_the_same_however_they_are_run(quant
         assert llm.get_stats().preemptions
 
 
-def test_no_kernel_is_compiled_after_start_up(tmp_path, monkeypatch):
-    import triton
-
+def test_no_kernel_is_compiled_after_start_up(tmp_path):
     folder = checkpoint(tmp_path, "llama-llama3")
-    with LLM(folder, skip_tokenizer_init=True, multiprocess=False, **ROOMY) as llm:
-        late = []
-        monkeypatch.setattr(
-            triton.knobs.runtime, "jit_cache_hook", lambda **k: late.append(k["repr"])
-        )
+    with (
+        LLM(folder, skip_tokenizer_init=True, multiprocess=False, **ROOMY) as llm,
+        compiling_nothing(llm),
+    ):
         for count in (1, 3, 17, 70, 256):
             for options in ({}, {"logprobs": 5, "prompt_logprobs": 1, "top_k": 9, "min_tokens": 1}):
                 llm.generate(*traffic(count, seed=count, **options), use_tqdm=False)
-    assert not late
 
 
-def test_grammars_hold_in_a_crowd_and_compile_no_kernel(tmp_path, monkeypatch):
+def test_grammars_hold_in_a_crowd_and_compile_no_kernel(tmp_path):
     """Each position allows other tokens than the last, so a mask that is a step late shows."""
-    import triton
-
     folder = save_tokenizer(checkpoint(tmp_path, "llama-llama3"))
     patterns = ["([a-f][0-9][G-K]){12}", "([0-9][x-z]){5,20}", "(é-){3}"] * 25
     prompts, params = traffic(len(patterns) + 25)
@@ -193,14 +188,12 @@ def test_grammars_hold_in_a_crowd_and_compile_no_kernel(tmp_path, monkeypatch):
         held_to({"regex": pattern}, seed=i, temperature=i % 2, logprobs=1 if i == 2 else None)
         for i, pattern in enumerate(patterns)
     ]
-    with LLM(folder, multiprocess=False, **ROOMY | {"max_num_seqs": 48}) as llm:
-        late = []
-        monkeypatch.setattr(
-            triton.knobs.runtime, "jit_cache_hook", lambda **k: late.append(k["repr"])
-        )
+    with (
+        LLM(folder, multiprocess=False, **ROOMY | {"max_num_seqs": 48}) as llm,
+        compiling_nothing(llm),
+    ):
         results = llm.generate(prompts, params, use_tqdm=False)
         results += llm.generate(*traffic(48, seed=1), use_tqdm=False)  # in the rows that had masks
-    assert not late
     for pattern, result in zip(patterns, results, strict=False):
         assert re.fullmatch(pattern, result.outputs[0].text)
     free = [result.outputs[0].token_ids for result in results[len(patterns) :]]
@@ -225,6 +218,7 @@ def test_profiling_sees_the_kernels_and_changes_no_result(profiler, tmp_path):
         assert {"_attend", "_matvec", "forward: 0 prefills (0 tokens), 1 decodes"} <= names
 
 
+@pytest.mark.whole_gpu
 def test_a_cache_that_another_process_leaves_no_room_for_says_how_much_is_missing(tmp_path):
     folder = checkpoint(tmp_path, "llama-llama3")
     held = torch.empty(4 * 2**30, dtype=torch.uint8, device="cuda")

@@ -5,6 +5,7 @@ import torch
 
 from hotloop import LLM
 from tests.fallback.support import reference_of, save
+from tests.gpu.support import compiling_nothing
 from tests.gpu.test_engine import CRAMPED, VOCAB, of_chosen, reported, traffic
 
 pytestmark = pytest.mark.gpu
@@ -32,15 +33,12 @@ def errors(model, results, dtype=None):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bfloat16_is_as_close_to_float32_as_transformers_own(family, tmp_path, monkeypatch):
+def test_bfloat16_is_as_close_to_float32_as_transformers_own(family, tmp_path):
     model = save(tmp_path / "model", family, **_WIDE | FAMILIES[family])
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache := tmp_path / "kernels"))
-    with LLM(model, **_ENGINE) as llm:
+    with LLM(model, **_ENGINE) as llm, compiling_nothing(llm):
         assert bool(llm.config.graph_sizes) == (family != "jetmoe")
-        compiled = set(cache.iterdir())
         results = llm.generate(*traffic(24, logprobs=0), use_tqdm=False)
         results += llm.generate(*traffic(1, seed=1, logprobs=0), use_tqdm=False)
-    assert set(cache.iterdir()) == compiled
     assert errors(model, results).median() <= 1.3 * errors(model, results, torch.bfloat16).median()
 
 

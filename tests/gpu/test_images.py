@@ -40,6 +40,7 @@ def test_tiny_models_stay_near_transformers_in_16_bits(tmp_path, family, device)
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", ["HuggingFaceTB/SmolVLM-256M-Instruct", "Qwen/Qwen2.5-VL-3B-Instruct"]
 )

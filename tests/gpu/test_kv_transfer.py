@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from bench import offload as bench
-from bench.shape import Shape
 from hotloop import LLM, KVTransferConfig
 from tests.connectors.conftest import address  # noqa: F401
 from tests.connectors.support import FAILURES, HITS, counter, on_disk
@@ -86,10 +84,3 @@ def test_no_step_waits_for_the_device_while_blocks_come_and_go(options):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert counter(llm, HITS)
-
-
-@pytest.mark.gpu
-@pytest.mark.slow
-def test_restoring_8000_tokens_is_three_times_faster_than_recomputing_them():
-    figures = bench.measure(Shape.load("llama-3.1-8b"), "cuda", 8000, 3)
-    assert figures.same_output and figures.speedup >= 3

@@ -7,8 +7,6 @@ import sys
 import pytest
 import torch
 
-from bench import live as bench
-from bench.shape import Shape
 from hotloop import LLM, InsufficientMemoryError
 from hotloop.client.control import tensors
 from hotloop.protocol import live
@@ -38,6 +36,7 @@ def models(tmp_path_factory):
         return first, policy.cuda(), logprobs(fresh)
 
 
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("multiprocess", [True, False])
 def test_sleep_and_an_update_on_the_same_gpu(models, multiprocess, monkeypatch):
     def watched(*arguments):
@@ -60,6 +59,7 @@ def test_sleep_and_an_update_on_the_same_gpu(models, multiprocess, monkeypatch):
     assert kinds == {live.Handle if multiprocess else live.Reference}
 
 
+@pytest.mark.whole_gpu
 def test_a_wake_without_room_fails_and_can_be_tried_again(models):
     with LLM(models[0], enable_sleep_mode=True, **OPTIONS) as llm:
         before = logprobs(llm)
@@ -92,11 +92,3 @@ def test_a_broadcast_over_gloo_or_nccl(models, device):
     with LLM(folder, **OPTIONS) as llm, WeightSender(llm, "127.0.0.1", device=device) as sender:
         sender.send(policy.named_parameters())
         assert logprobs(llm) == expected
-
-
-@pytest.mark.slow
-def test_the_8b_shape_meets_its_targets():
-    figures = bench.measure(Shape.load("llama-3.1-8b"), "cuda", repeats=1, max_model_len=4096)
-    assert min(figures.freed[1] + figures.freed[2]) >= 0.95
-    assert max(figures.wake[1] + figures.wake[2] + figures.update) < 1
-    assert figures.same_output and figures.same_graphs

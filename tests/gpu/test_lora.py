@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hotloop import LLM
+from tests.gpu.support import compiling_nothing
 from tests.gpu.test_engine import CRAMPED, ROOMY, checkpoint, of_chosen, reported, traffic
 from tests.lora.support import EVERYTHING, Shelf
 
@@ -39,15 +40,10 @@ def by_peft(shelf, results, dtype):
         ("gpt2", "bfloat16", CRAMPED),
     ],
 )
-def test_logprobs_are_as_close_to_float32_as_pefts_own(
-    family, dtype, limits, tmp_path, monkeypatch
-):
+def test_logprobs_are_as_close_to_float32_as_pefts_own(family, dtype, limits, tmp_path):
     shelf, adapters = prepared(tmp_path, family)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache := tmp_path / "kernels"))
-    with LLM(shelf.model, dtype=dtype, **LORA, **limits) as llm:
-        compiled = set(cache.iterdir())
+    with LLM(shelf.model, dtype=dtype, **LORA, **limits) as llm, compiling_nothing(llm):
         results = run(llm, adapters, 40, logprobs=0) + run(llm, adapters, 1, seed=1, logprobs=0)
-    assert set(cache.iterdir()) == compiled
     truth = by_peft(shelf, results, torch.float32)
     theirs = (by_peft(shelf, results, getattr(torch, dtype)) - truth).abs()
     ours = (reported(results) - truth).abs()

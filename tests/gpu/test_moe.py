@@ -6,6 +6,7 @@ import torch
 from hotloop import LLM, SamplingParams
 from hotloop.kernels.moe import ExpertWeights, run_experts, run_experts_torch
 from hotloop.kernels.moe_route import route, route_torch
+from tests.gpu.support import compiling_nothing
 from tests.gpu.test_engine import CRAMPED, ROOMY, VOCAB, of_chosen, reference, reported, traffic
 from tests.support.checkpoints import tiny_model
 from tests.support.triton_device import TOLERANCE, assert_near, normal
@@ -47,15 +48,12 @@ def test_the_rules_own_tiles_match_torch_on_a_large_layer(tokens):
 
 
 @pytest.mark.parametrize("family", SIZES)
-def test_logprobs_are_as_close_to_float32_as_transformers_own(family, tmp_path, monkeypatch):
+def test_logprobs_are_as_close_to_float32_as_transformers_own(family, tmp_path):
     """Rounding now and then changes a token's last expert, so the largest errors say little."""
     folder = checkpoint(tmp_path / "model", family)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache := tmp_path / "kernels"))
-    with LLM(folder, skip_tokenizer_init=True, **CRAMPED) as llm:
-        compiled = set(cache.iterdir())
+    with LLM(folder, skip_tokenizer_init=True, **CRAMPED) as llm, compiling_nothing(llm):
         results = llm.generate(*traffic(40, logprobs=0), use_tqdm=False)
         results += llm.generate(*traffic(1, seed=1, logprobs=0), use_tqdm=False)
-    assert set(cache.iterdir()) == compiled
     truth = of_chosen(reference(folder, torch.float32), results)
     theirs = (of_chosen(reference(folder, torch.bfloat16), results) - truth).abs()
     ours = (reported(results) - truth).abs()

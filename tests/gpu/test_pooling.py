@@ -18,11 +18,12 @@ TEXTS = [f"Sentence {n} is about {'cats and ' * (n % 40)}dogs." for n in range(6
 SIZES = {"hidden_size": 256, "intermediate_size": 512}
 
 
-def in_every_batch_size(work):
+def in_every_batch_size(work, prompts=TEXTS):
     """Alone and in a few, which replay graphs, and then more than a graph has room for."""
-    return [*work(TEXTS[:1]), *work(TEXTS[1:8]), *work(TEXTS[8:])]
+    return [*work(prompts[:1]), *work(prompts[1:8]), *work(prompts[8:])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("auto", 1e-2)])
 def test_all_minilm_matches_transformers(dtype, tolerance):
     tokenizer, model = AutoTokenizer.from_pretrained(MINILM), AutoModel.from_pretrained(MINILM)
@@ -33,6 +34,7 @@ def test_all_minilm_matches_transformers(dtype, tolerance):
     assert_close(results, expected, tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("auto", 0.3)])
 def test_ms_marco_matches_transformers(dtype, tolerance):
     tokenizer, query = AutoTokenizer.from_pretrained(MARCO), "Which is about dogs?"
@@ -42,6 +44,17 @@ def test_ms_marco_matches_transformers(dtype, tolerance):
     pairs = [tokenizer(query, text) for text in TEXTS]
     expected = [run(model, x["input_ids"], token_type_ids=x["token_type_ids"])[0] for x in pairs]
     assert_close([each.outputs.score for each in outputs], expected, tolerance)
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 5e-3)])
+def test_a_tiny_encoder_matches_transformers(family, dtype, tolerance, tmp_path):
+    folder, model = save(tmp_path, family, **SIZES, max_position_embeddings=300)
+    prompts = [random_ids(1 + 37 * n % 290, n) for n in range(60)]
+    options = {"pooler_config": {"pooling_type": "MEAN"}, "skip_tokenizer_init": True}
+    with LLM(folder, dtype=dtype, **ENGINE | options) as llm:
+        results = in_every_batch_size(lambda some: encoded(llm, some), prompts)
+    assert_close(results, [unit(run(model, ids).mean(0)) for ids in prompts], tolerance)
 
 
 @pytest.mark.parametrize("mode", ["LAST", "MEAN", "MAX"])

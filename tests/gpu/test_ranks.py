@@ -9,7 +9,7 @@ from hotloop import LLM, SamplingParams
 from tests.client.support import core_of
 from tests.executors.support import ranks_under, tokens_of
 from tests.executors.test_launcher import torchrun
-from tests.gpu.test_engine import CRAMPED, checkpoint, reported, traffic
+from tests.gpu.test_engine import CRAMPED, ROOMY, checkpoint, reported, traffic
 from tests.support.checkpoints import save_tiny
 from tests.support.structured import save_tokenizer
 
@@ -49,7 +49,7 @@ def test_logprobs_under_load_are_those_that_one_rank_gives_the_same_tokens(folde
     with LLM(folder, **IDS_ONLY, **CRAMPED, **split(wiring, *sizes)) as llm:
         results = llm.generate(*traffic(3 if wiring == "cpu" else 30, logprobs=0), use_tqdm=False)
     whole = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
-    with LLM(folder, device="cpu" if wiring == "cpu" else "cuda", **IDS_ONLY) as llm:
+    with LLM(folder, device="cpu" if wiring == "cpu" else "cuda", **IDS_ONLY, **ROOMY) as llm:
         scored = llm.generate(
             whole, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False
         )
@@ -62,6 +62,7 @@ def test_logprobs_under_load_are_those_that_one_rank_gives_the_same_tokens(folde
     assert errors.mean() < 0.05 and errors.max() < 0.5
 
 
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("wiring", GPU_WIRINGS)
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=str)
 def test_a_lost_rank_frees_the_gpus_for_the_next_group(folder, wiring, how):

@@ -39,6 +39,7 @@ def test_with_batch_invariance_a_clip_does_not_depend_on_its_neighbours(tmp_path
         assert [tokens_of(run(llm, [case], 30))[0] for case in CASES] == together
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"dtype": "float16"}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}], ids=str
 )

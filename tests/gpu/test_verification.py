@@ -3,6 +3,7 @@
 import pytest
 
 from hotloop import LLM
+from tests.gpu.support import compiling_nothing
 from tests.gpu.test_engine import CRAMPED, checkpoint, traffic
 from tests.support.structured import held_to, save_tokenizer
 
@@ -35,10 +36,8 @@ def test_with_batch_invariance_drafts_change_no_bit(drafts, tmp_path):
         assert accepted(llm) > 300 and llm.get_stats().preemptions
 
 
-def test_in_float32_drafts_change_no_token_and_compile_nothing(tmp_path, monkeypatch):
-    import triton
-
-    folder, late = checkpoint(tmp_path, "qwen3"), []
+def test_in_float32_drafts_change_no_token_and_compile_nothing(tmp_path):
+    folder = checkpoint(tmp_path, "qwen3")
     options = {"dtype": "float32", "skip_tokenizer_init": True, "multiprocess": False} | CRAMPED
 
     def run(llm):
@@ -47,7 +46,6 @@ def test_in_float32_drafts_change_no_token_and_compile_nothing(tmp_path, monkeyp
     with LLM(folder, **options) as llm:
         plain = run(llm)
     speculation = {"method": "ngram", "num_speculative_tokens": 4}
-    with LLM(folder, speculative_config=speculation, **options) as llm:
-        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: late.append(k))
+    with LLM(folder, speculative_config=speculation, **options) as llm, compiling_nothing(llm):
         assert run(llm) == plain
-        assert accepted(llm) > 100 and not late
+        assert accepted(llm) > 100

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from hotloop import LLM, EngineArgs, LLMEngine, SamplingParams
+from tests.gpu.support import compiling_nothing
 from tests.gpu.test_engine import ROOMY, VOCAB, of_chosen, reported, traffic
 from tests.windows.support import long_rope, reference_of, save
 
@@ -28,17 +29,14 @@ BLOCKS = {"mistral": 24, "gemma2": 48, "gemma3": 80, "phi4-mini": 24}
 
 
 @pytest.mark.parametrize("family", SIZES)
-def test_logprobs_are_as_close_to_float32_as_transformers_own(family, tmp_path, monkeypatch):
+def test_logprobs_are_as_close_to_float32_as_transformers_own(family, tmp_path):
     folder = save(tmp_path / "model", family, **SIZES[family])
     reference_of(folder).bfloat16().save_pretrained(folder := tmp_path / "rounded")
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache := tmp_path / "kernels"))
     options = CRAMPED | {"num_gpu_blocks_override": BLOCKS[family], "skip_tokenizer_init": True}
-    with LLM(str(folder), **options) as llm:
-        compiled = set(cache.iterdir())
+    with LLM(str(folder), **options) as llm, compiling_nothing(llm):
         results = llm.generate(*traffic(40, logprobs=0), use_tqdm=False)
         results += llm.generate(*traffic(1, seed=1, logprobs=0), use_tqdm=False)
         stats = llm.get_stats()
-    assert set(cache.iterdir()) == compiled
     assert stats.preemptions and stats.cached_tokens and stats.num_free_blocks == stats.num_blocks
     truth = of_chosen(reference_of(folder).cuda(), results)
     theirs = (of_chosen(reference_of(folder, torch.bfloat16).cuda(), results) - truth).abs()
@@ -59,7 +57,8 @@ def test_at_32000_tokens_gemma_3_4b_holds_under_30_percent_of_full_attention(tmp
     config = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240}
     config |= {"num_hidden_layers": 34, "sliding_window": 1024}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    args = EngineArgs(str(tmp_path), load_format="dummy", skip_tokenizer_init=True)
+    room = {"kv_cache_memory_bytes": 6 * 2**30}
+    args = EngineArgs(str(tmp_path), load_format="dummy", skip_tokenizer_init=True, **room)
     with LLMEngine.from_engine_args(args) as engine:
         params = SamplingParams(max_tokens=2000, ignore_eos=True)
         engine.add_request("long", {"prompt_token_ids": [5] * 32_000}, params)
