@@ -1,7 +1,11 @@
-"""Puts a runner together from the features that are switched on."""
+"""Puts a runner and its addons together from the features that are switched on."""
 
 from hotloop.protocol.config import EngineConfig
+from hotloop.worker.addon import Addon
 from hotloop.worker.arena import Arenas
+from hotloop.worker.connectors.transfers import Transfers
+from hotloop.worker.experts.parallel import ExpertParallel
+from hotloop.worker.extension import Extension
 from hotloop.worker.lora.overlay import LoRAOverlay
 from hotloop.worker.models.base import CausalLM
 from hotloop.worker.overlay import Overlay
@@ -26,3 +30,13 @@ def make_runner(config: EngineConfig, model: CausalLM, arenas: Arenas, ranks: Ra
     runner = kind(config, overlay, arenas, ranks)
     runner.encoder = model.make_encoder(runner)
     return runner
+
+
+def make_addons(runner: Runner, extension: Extension) -> list[Addon]:
+    config = runner.config
+    addons: list[Addon] = []
+    if config.kv_transfer or config.kv_offloading_bytes:
+        addons.append(Transfers(runner))
+    if config.parallel.expert:
+        addons.append(ExpertParallel(runner, extension))
+    return addons

@@ -7,15 +7,14 @@ import msgspec
 import torch
 
 from hotloop.kernels import runtime
-from hotloop.protocol import experts, extend, live, lora, transfer
+from hotloop.protocol import extend, live, lora
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import DeviceInfo, EngineConfig, MemoryReport, ModelInfo
 from hotloop.protocol.messages import CallResult, StartProfile, StopProfile, WorkerOperation
 from hotloop.protocol.plan import Masks, StepPlan
 from hotloop.worker import checkpoint, device, memory, warmup
+from hotloop.worker.addon import Addon
 from hotloop.worker.arena import Arenas
-from hotloop.worker.connectors.transfers import Transfers
-from hotloop.worker.experts.parallel import ExpertParallel
 from hotloop.worker.extension import Extension
 from hotloop.worker.live.calls import LiveCalls
 from hotloop.worker.loading import load_model
@@ -23,7 +22,7 @@ from hotloop.worker.lora.overlay import LoRAOverlay
 from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.profiler import Profiler
 from hotloop.worker.runner import PendingStep, Runner
-from hotloop.worker.runners import make_runner
+from hotloop.worker.runners import make_addons, make_runner
 from hotloop.worker.speculation.loading import describe_drafter
 
 Report = Callable[[str], None]
@@ -36,11 +35,10 @@ class Worker:
     profiler: Profiler
     extension: Extension
     live: LiveCalls
-    transfers: Transfers
-    experts: ExpertParallel | None = None
 
     def __init__(self, ranks: Ranks | None = None) -> None:
         self.ranks = ranks or Ranks()
+        self.addons: list[Addon] = []
 
     def inspect(self, args: EngineArgs, report: Report) -> tuple[ModelInfo, DeviceInfo]:
         self._args = args
@@ -64,49 +62,46 @@ class Worker:
         arenas = Arenas(where, config.enable_sleep_mode)
         model, weights = load_model(config, arenas, self.ranks)
         self.live = LiveCalls(model, arenas, config, self._args)
-        self.experts = ExpertParallel(model, config, self.ranks) if config.parallel.expert else None
         with memory.room_for_a_step(config, weights):
             self.runner = make_runner(config, model, arenas, self.ranks)
+            self.addons = make_addons(self.runner, self.extension)
             if where.type == "cuda":
                 report("Compiling kernels")
                 runtime.load(warmup.compile_kernels(self.runner), where)
             found = memory.measure(self.runner, weights, held_before - arenas.bytes_outside_torch)
-        return self.experts.with_reserve(found) if self.experts else found
+        for addon in self.addons:
+            found = addon.with_reserve(found)
+        return found
 
     def start(self, config: EngineConfig, report: Report) -> None:
         runner = self.runner
         runner.allocate_cache(config.num_blocks)
-        # Replicas that share experts capture theirs once they have met.
-        if config.graph_sizes and not (self.experts and config.data_parallel_size > 1):
+        if config.graph_sizes and not any(addon.captures_graphs for addon in self.addons):
             report("Capturing CUDA graphs")
             with device.needing(memory.graph_bytes(runner), "capturing graphs", runner.device):
                 runner.capture_graphs()
         warmup.run(runner, warmup.made_up_step(config, [1]))
-        if self.experts:
-            self.experts.started()
         runner.arenas.prepare()
-        if config.kv_transfer or config.kv_offloading_bytes:
-            self.transfers = Transfers(config, runner)
+        for addon in self.addons:
+            addon.start(config)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
         self._plan = plan
-        if plan.transfer:
-            self.transfers.apply(plan.transfer)
-        if self.experts:
-            self.experts.before(plan, self.runner)
+        for addon in self.addons:
+            addon.before_step(plan)
         with self.profiler.label("forward", plan):
             self.runner.forward(plan)
 
     @torch.inference_mode()
     def sample(self, masks: Masks | None) -> PendingStep:
         with self.profiler.label("sample", self._plan):
-            step = self.runner.sample(masks)
-        if self.runner.encoder:
-            step.encoder_seconds = self.runner.encoder.seconds
-        return step
+            return self.runner.sample(masks)
 
     def call(self, operation: WorkerOperation) -> CallResult:
+        for addon in self.addons:
+            if isinstance(operation, addon.operations):
+                return addon.call(operation)
         if isinstance(operation, StartProfile):
             self.profiler.start(operation.prefix)
             return None
@@ -115,25 +110,18 @@ class Worker:
         if isinstance(operation, lora.WorkerOperation):
             assert isinstance(self.runner.overlay, LoRAOverlay)
             return self.runner.overlay.call(operation)
-        if self.experts and isinstance(operation, experts.WorkerOperation):
-            return self.experts.call(operation, self.runner)
-        if self.experts and isinstance(operation, extend.SaveWeights):
-            with self.experts.collected(operation):
-                return None if self.ranks.replica else self.extension.call(operation)
         if isinstance(operation, extend.Operation):
             return self.extension.call(operation)
-        if isinstance(operation, transfer.WorkerOperation):
-            return self.transfers.call(operation)
         assert isinstance(operation, live.WorkerOperation)
         return self.live.call(operation)
 
     def shutdown(self) -> None:
-        if "transfers" in vars(self):
-            vars(self).pop("transfers").close()
+        while self.addons:
+            self.addons.pop(0).close()
         if "runner" in vars(self):
             self.runner.arenas.close()
             self.live.leave_group()
-        for name in ("runner", "live", "extension", "experts"):
+        for name in ("runner", "live", "extension"):
             vars(self).pop(name, None)
         gc.collect()
         if torch.cuda.is_initialized():

@@ -176,7 +176,7 @@ def test_ranks_that_may_be_on_several_machines_meet_at_a_served_store(model, alo
     with threaded(model, data_parallel_size=2) as llm:
         monkeypatch.setattr(EngineArgs, "backend", "ray")  # cores here are threads all the same
         llm.scale_elastic_ep(3)
-        assert cores(llm)[0].executor.experts._store.port
+        assert cores(llm)[0].executor.addons[0]._store.port
         assert_same(run(llm), alone)
 
 

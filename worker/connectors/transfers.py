@@ -5,7 +5,9 @@ import time
 from hotloop.protocol import pair, plugins, transfer
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import ConfigError
+from hotloop.protocol.plan import StepPlan
 from hotloop.protocol.transfer import KVConnector, KVShard, KVTransferConfig
+from hotloop.worker.addon import Addon
 from hotloop.worker.connectors.checksum import weights_digest
 from hotloop.worker.connectors.host_pool import HostPool
 from hotloop.worker.connectors.hosted import Hosted
@@ -17,16 +19,23 @@ from hotloop.worker.runner import Runner
 _POLL_SECONDS = 0.0001
 
 
-class Transfers:
-    def __init__(self, config: EngineConfig, runner: Runner) -> None:
-        self._model, self._device, caches = runner.model, runner.device, runner.caches
-        ranks, size = runner.ranks, sum(cache.block_bytes for cache in caches)
-        self._shard = shard = KVShard(ranks.rank, ranks.size, ranks.replica, size)
+class Transfers(Addon):
+    operations = transfer.WorkerOperation
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._device = runner, runner.device
         self._tasks: dict[int, Task] = {}
         self._done: dict[int, int] = {}
         self._hosted: Hosted | None = None
         self._lender: Lender | None = None
-        self._host = HostPool(caches, config.offload_slots) if config.kv_offloading_bytes else None
+        self._host: HostPool | None = None
+
+    def start(self, config: EngineConfig) -> None:
+        ranks, caches = self._runner.ranks, self._runner.caches
+        size = sum(cache.block_bytes for cache in caches)
+        self._shard = shard = KVShard(ranks.rank, ranks.size, ranks.replica, size)
+        if config.kv_offloading_bytes:
+            self._host = HostPool(caches, config.offload_slots)
         if (wanted := config.kv_transfer) is None:
             return
         if not wanted.is_pair:
@@ -35,6 +44,10 @@ class Transfers:
             self._lender = Lender(pair.settings_of(wanted), shard, caches)
         else:
             self._hosted = Hosted(Fetcher(pair.settings_of(wanted), shard), caches, saves=False)
+
+    def before_step(self, plan: StepPlan) -> None:
+        if plan.transfer:
+            self.apply(plan.transfer)
 
     def apply(self, order: transfer.Transfer) -> None:
         """Launches copies and returns, without waiting for any."""
@@ -57,7 +70,7 @@ class Transfers:
 
     def call(self, operation: transfer.WorkerOperation) -> transfer.Result | None:
         if isinstance(operation, transfer.HashWeights):
-            return transfer.Hashes([weights_digest(self._model)], [self._shard.block_bytes])
+            return transfer.Hashes([weights_digest(self._runner.model)], [self._shard.block_bytes])
         if isinstance(operation, transfer.ResetConnector):
             assert self._hosted is not None
             self._hosted.reset()

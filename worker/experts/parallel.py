@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,23 +14,29 @@ from hotloop.protocol.config import EngineConfig, MemoryReport
 from hotloop.protocol.extend import SaveWeights
 from hotloop.protocol.messages import CallResult
 from hotloop.protocol.plan import StepPlan
+from hotloop.worker.addon import Addon
 from hotloop.worker.experts.layer import SpreadLayer, Team
 from hotloop.worker.experts.load import LoadMeter
 from hotloop.worker.experts.placement import rebalanced
 from hotloop.worker.experts.shares import starting_placement
+from hotloop.worker.extension import Extension
 from hotloop.worker.graphs import Graphs
-from hotloop.worker.models.base import CausalLM
 from hotloop.worker.models.moe import Experts
-from hotloop.worker.parallel.group import Group, Ranks, open_store, serve_store
+from hotloop.worker.parallel.group import Group, open_store, serve_store
 from hotloop.worker.runner import Runner
 
 _NCCL_BYTES = 512 * 2**20
 
 
-class ExpertParallel:
+class ExpertParallel(Addon):
     """Until `Regroup` it knows no other replica, so loading and warm-up wait for none."""
 
-    def __init__(self, model: CausalLM, config: EngineConfig, ranks: Ranks) -> None:
+    operations = experts.WorkerOperation | SaveWeights
+
+    def __init__(self, runner: Runner, extension: Extension) -> None:
+        model, config, ranks = runner.model, runner.config, runner.ranks
+        self._runner, self._extension = runner, extension
+        self.captures_graphs = config.data_parallel_size > 1  # once the replicas have met
         self._config, self._ranks, self._eplb = config, ranks, config.parallel.eplb
         self._team = Team(ranks.tensor, ranks.replica, config.max_num_batched_tokens)
         self._layers: dict[int, SpreadLayer] = {}
@@ -56,13 +61,13 @@ class ExpertParallel:
         more = scratch * bool(self._eplb) + in_graphs + buffers
         return replace(memory, working=memory.working + more, available=memory.available - more)
 
-    def started(self) -> None:
+    def start(self, config: EngineConfig) -> None:
         if self._meter:
             self._meter.forget()
 
-    def before(self, plan: StepPlan, runner: Runner) -> None:
+    def before_step(self, plan: StepPlan) -> None:
         if pace := plan.pace:
-            self._team.tokens = runner.inputs.shared_graph_size(pace) or pace.tokens
+            self._team.tokens = self._runner.inputs.shared_graph_size(pace) or pace.tokens
         if self._meter and self._eplb:
             is_due, interval = self._meter.step(), self._eplb.log_balancedness_interval
             if self._eplb.log_balancedness and not self._team.rank:
@@ -70,7 +75,7 @@ class ExpertParallel:
             if is_due:
                 self._rebalance()
 
-    def call(self, operation: experts.WorkerOperation, runner: Runner) -> CallResult:
+    def call(self, operation: experts.WorkerOperation | SaveWeights) -> CallResult:
         match operation:
             case experts.GetExpertLoad():
                 return self._meter.read() if self._meter else experts.ExpertLoad([], 0)
@@ -81,11 +86,12 @@ class ExpertParallel:
                 self._store = None if self._ranks.rank else serve_store(wiring.host, wiring.timeout)
                 return self._store and f"{wiring.host}:{self._store.port}"
             case experts.Regroup():
-                return self._regroup(operation, runner)
+                return self._regroup(operation)
+            case SaveWeights():
+                self._save(operation)
         return None
 
-    @contextlib.contextmanager
-    def collected(self, save: SaveWeights) -> Iterator[None]:
+    def _save(self, save: SaveWeights) -> None:
         """Only the first replica writes, so its ranks need the experts of all."""
         team = self._team
         is_needed = save.step == "write" and team.across.size > 1
@@ -93,7 +99,8 @@ class ExpertParallel:
             for layer in self._layers.values() if is_needed else ():
                 share = range(team.tensor.rank, layer.experts.mixture.experts, team.tensor.size)
                 stack.enter_context(layer.showing([] if team.replica else list(share)))
-            yield
+            if not team.replica:
+                self._extension.call(save)
 
     def _rebalance(self, replicas: int | None = None) -> None:
         """Without EPLB nothing is counted, and every expert is taken to be as busy as the next."""
@@ -105,8 +112,8 @@ class ExpertParallel:
         if self._meter:
             self._meter.rebalances += 1
 
-    def _regroup(self, regroup: experts.Regroup, runner: Runner) -> experts.Joined:
-        team, ranks = self._team, self._ranks
+    def _regroup(self, regroup: experts.Regroup) -> experts.Joined:
+        team, ranks, runner = self._team, self._ranks, self._runner
         is_alone = regroup.replicas == team.across.size == self._config.data_parallel_size == 1
         if not is_alone:
             _drop_graphs(runner)  # they hold the old group's collectives

@@ -1,7 +1,7 @@
 """The runners of a pipeline's stages. The residual stream travels outside the graphs."""
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from hotloop.worker.logprobs import Scores
 from hotloop.worker.overlay import Overlay
 from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.passes import BatchSize
-from hotloop.worker.runner import PendingStep, Runner
+from hotloop.worker.runner import Launches, PendingStep, Runner
 from hotloop.worker.speculation.runner import SpeculativeRunner
 
 _MOST_TAPS = 256
@@ -75,7 +75,7 @@ class EarlyStage(Stage):
     def exercise_sampling(self, sizes: list[int]) -> None:
         pass
 
-    def graph_functions(self) -> dict[Hashable, Callable[[], object]]:
+    def graph_functions(self) -> Launches:
         return self._forward_functions()
 
     def forward(self, plan: StepPlan) -> None:
@@ -88,7 +88,7 @@ class EarlyStage(Stage):
         self._sending.append(group.send(sent, group.rank + 1))
 
     def sample(self, masks: Masks | None = None) -> PendingStep:
-        return PendingStep(torch.empty(0), [], [], [], [], {}, self._event())
+        return PendingStep(torch.empty(0), self._event())
 
     def draw(
         self, count: int, tops: dict[int, int] | None = None, edited: bool = False

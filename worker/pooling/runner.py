@@ -106,7 +106,7 @@ class PoolingRunner(Runner):
             first += size
         finished = [self._wishes.pop(plan.rows[entry]).parts or entry for entry in plan.sampled]
         vectors = download(self._vectors[:count])
-        return PendingVectors(vectors, [], [], [], [], {}, self._event(), finished=finished)
+        return PendingVectors(vectors, self._event(), finished=finished)
 
     def draw(
         self, count: int, tops: dict[int, int] | None = None, edited: bool = False

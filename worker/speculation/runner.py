@@ -1,6 +1,6 @@
 """A runner that verifies the drafts in each batch, and has the next ones proposed."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from hotloop.worker.logprobs import Scores
 from hotloop.worker.overlay import Overlay
 from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.passes import BatchSize
-from hotloop.worker.runner import Runner
+from hotloop.worker.runner import Launches, Runner
 from hotloop.worker.speculation.drafter import Drafter, Verified
 from hotloop.worker.speculation.loading import load_drafter
 from hotloop.worker.speculation.models.base import product_bytes
@@ -53,7 +53,7 @@ class SpeculativeRunner(Runner):
         super().exercise(sizes)
         self.drafter.exercise(sizes)
 
-    def graph_functions(self) -> dict[Hashable, Callable[[], object]]:
+    def graph_functions(self) -> Launches:
         return super().graph_functions() | self.drafter.graph_functions()
 
     def draw(
