@@ -45,6 +45,20 @@ def test_a_kind_of_model_that_cannot_run_is_named(model_type, settings, reason, 
         describe(tmp_path, tiny_config(model_type, **settings).to_dict())
 
 
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "reason"),
+    [
+        ("whisper", "WhisperForConditionalGeneration", "encoder-decoder; with model_impl='auto'"),
+        ("bart", "BartForConditionalGeneration", "encoder-decoder$"),
+        ("bert", "BertModel", "an encoder; with model_impl='auto'"),
+    ],
+)
+def test_a_model_that_is_no_decoder_is_told_so(model_type, architecture, reason, tmp_path):
+    config = {"model_type": model_type, "architectures": [architecture]}
+    with pytest.raises(CheckpointError, match=reason):
+        describe(tmp_path, config, model_impl="transformers")
+
+
 def _shifted(forward):
     return lambda self, x: forward(self, x + 0.1 * torch.nn.functional.pad(x, (0, 0, 1, -1)))
 

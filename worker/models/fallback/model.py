@@ -37,8 +37,13 @@ _DERIVED = (r"\.attention\.(masked_)?bias$", r"(^|\.)position_ids$")
 def family_for(hf_config: dict[str, Any]) -> type["Wrapped"]:
     with refusing(hf_config):
         if hf_config.get("model_type") in bert.FAMILIES:
-            raise building.UnsupportedError("it runs here only as an encoder, in our own code")
-        return _family(building.model_class(hf_config))
+            raise building.UnsupportedError("it is an encoder")
+        kind = building.model_class(hf_config)
+        # Its decoder alone has a class too, which `architectures` would be told to name.
+        usually = getattr(kind.config_class, "is_encoder_decoder", False)
+        if hf_config.get("is_encoder_decoder", usually):
+            raise building.UnsupportedError("it is an encoder-decoder")
+        return _family(kind)
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hotloop.protocol.errors import CheckpointError
+from hotloop.worker.models import FAMILIES
 from hotloop.worker.models.base import Shape
 from hotloop.worker.models.fallback import building, calls
 from hotloop.worker.models.fallback.building import UnsupportedError
@@ -62,6 +63,8 @@ def refusing(hf_config: dict[str, Any]) -> Iterator[None]:
     except Exception as error:  # modelling code raises whatever it likes
         known = isinstance(error, UnsupportedError)
         why = str(error) if known else f"trying it raised {type(error).__name__}: {error}"
+        if str(hf_config.get("model_type")) in FAMILIES:
+            why += "; with model_impl='auto' it runs in our own code"
         raise CheckpointError(
             f"config.json: model_type {hf_config.get('model_type')!r} is not supported through "
             f"transformers: {why}"
