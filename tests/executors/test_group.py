@@ -26,7 +26,6 @@ def check_collectives(group, device="cpu", dtype=torch.float32):
         assert mine.equal(expected)
     assert group.all_gather(everyone[rank]).equal(everyone)
     assert group.reduce_scatter(everyone[rank]).equal(everyone.sum(0)[rank])
-    assert group.all_to_all(everyone[rank]).equal(everyone[:, rank])
     group.broadcast(mine := everyone[rank].clone(), size - 1)
     assert mine.equal(everyone[-1])
     if rank > 0:

@@ -102,15 +102,6 @@ class Group:
         self._run("_reduce_scatter_base", options, out.view(-1), staged.view(-1))
         return out.to(tensor.device)
 
-    def all_to_all(self, tensor: Tensor) -> Tensor:
-        """tensor: [size, ...]. Row r of the result is rank r's `tensor[self.rank]`."""
-        if self.size == 1:
-            return tensor
-        staged = self._staged(tensor)
-        out = torch.empty_like(staged)
-        self._run("alltoall_base", c10d.AllToAllOptions(), _bytes(out), _bytes(staged), [], [])
-        return out.to(tensor.device)
-
     def broadcast(self, tensor: Tensor, source: int) -> None:
         if self.size > 1:
             options = c10d.BroadcastOptions()
