@@ -218,7 +218,6 @@ def test_profiling_sees_the_kernels_and_changes_no_result(profiler, tmp_path):
         assert {"_attend", "_matvec", "forward: 0 prefills (0 tokens), 1 decodes"} <= names
 
 
-@pytest.mark.whole_gpu
 def test_a_cache_that_another_process_leaves_no_room_for_says_how_much_is_missing(tmp_path):
     folder = checkpoint(tmp_path, "llama-llama3")
     held = torch.empty(4 * 2**30, dtype=torch.uint8, device="cuda")

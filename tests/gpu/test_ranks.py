@@ -2,6 +2,7 @@
 
 import signal
 
+import psutil
 import pytest
 import torch
 
@@ -62,15 +63,15 @@ def test_logprobs_under_load_are_those_that_one_rank_gives_the_same_tokens(folde
     assert errors.mean() < 0.05 and errors.max() < 0.5
 
 
-@pytest.mark.whole_gpu
 @pytest.mark.parametrize("wiring", GPU_WIRINGS)
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=str)
 def test_a_lost_rank_frees_the_gpus_for_the_next_group(folder, wiring, how):
-    with LLM(folder, hang_timeout=10, dtype="float32", **IDS_ONLY, **split(wiring, 2, 1)) as llm:
-        expected, blocks = tokens_of(llm), llm.get_stats().num_blocks
-        ranks_under(core_of(llm))[1].send_signal(how)
+    options = {"hang_timeout": 10, "dtype": "float32", **IDS_ONLY, **CRAMPED}
+    with LLM(folder, **options, **split(wiring, 2, 1)) as llm:
+        expected, ranks = tokens_of(llm), ranks_under(core_of(llm))
+        ranks[1].send_signal(how)
         assert tokens_of(llm) == expected
-        assert llm.get_stats().num_blocks > 0.9 * blocks
+        assert not any(r.is_running() and r.status() != psutil.STATUS_ZOMBIE for r in ranks)
 
 
 @pytest.mark.timeout(900)
