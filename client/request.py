@@ -15,6 +15,10 @@ from hotloop.protocol.messages import Delta, FinishReason, Started, TokenLogprob
 from hotloop.protocol.params import RequestOutputKind
 
 
+def _ignore(request: "Request") -> None:
+    """Nobody waits for it before it is submitted, or after its end."""
+
+
 class Request:
     """It holds state, not a queue: however late an output is taken, it covers all that is new."""
 
@@ -35,7 +39,7 @@ class Request:
         self.error: Exception | None = None
         self.weights_version = 0
         self.lora_request = samples[0].submitted.adapter
-        self.notify: Callable[[Request], object] = lambda request: None
+        self.notify: Callable[[Request], object] = _ignore
         """Called when an output is due. Set on submission."""
         self._options = options
         self._stream_interval = stream_interval
@@ -76,6 +80,7 @@ class Request:
         self.finished, self.error = True, error
         self.metrics.finished_time = time.time()
         self.notify(self)
+        self.notify = _ignore  # its owner holds this request, and a cycle would outlast both
 
     def take_output(self) -> RequestOutput:
         only_new = self._options.output_kind is RequestOutputKind.DELTA

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -149,6 +150,12 @@ def _check_copies(options: Options, prompts: int) -> None:
         )
 
 
+def _check(request: Request) -> None:
+    if request.error is not None:
+        # A copy, or its traceback would tie the request and the reply's frames into a cycle.
+        raise copy.copy(request.error)
+
+
 class Run:
     """Requests in progress. Nothing queues up here: a late `take` finds one output for each."""
 
@@ -168,16 +175,14 @@ class Run:
         while not self._due:
             await self.wait()
         for request in self._due:
-            if request.error is not None:
-                raise request.error
+            _check(request)
         self._event.set()
 
     def take(self) -> list[int]:
         """The positions of the requests that have an output due. Raises the error of any."""
         positions = []
         for request in self._due:
-            if request.error is not None:
-                raise request.error
+            _check(request)
             find = self.unfinished.pop if request.finished else self.unfinished.__getitem__
             positions.append(find(request))
         self._due.clear()

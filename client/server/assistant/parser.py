@@ -18,6 +18,11 @@ _WHITESPACE = " \t\r\n"
 _VISIBLE = re.compile(r"[^ \t\r\n]|\Z")
 _SPELLED_NAME = re.compile(rf'[ \t\r\n]*("?(?:{NAME.pattern})?"?)')
 _JSON_SYNTAX = re.compile(r'["\\{}]')
+_PIECE = 1024
+"""Characters read at once, since every move copies what is left of them."""
+
+_State = Callable[["ReplyParser"], None]
+"""Not a bound method, which would make every parser a cycle."""
 
 
 class _Incomplete(Exception):
@@ -29,51 +34,65 @@ class ReplyParser:
 
     def __init__(self, thinking: Thinking | None, calls: Calls | None) -> None:
         self._held = ""
+        self._blanks: list[str] = []
+        """Follows `_held`, once that is long. Reading it all for each would take quadratic time."""
         self._events: list[Event] = []
         self._thinking = thinking
         self._calls = None if calls is None else _CallSyntax(calls)
         self._count = 0
         self._arguments = _ObjectScanner()
-        self._state: Callable[[], None] = self._answer_start
+        self._state: _State = ReplyParser._answer_start
         if thinking is not None:
-            self._state = self._reasoning if thinking.opened else self._reply_start
+            self._state = ReplyParser._reasoning if thinking.opened else ReplyParser._reply_start
 
     def feed(self, text: str) -> list[Event]:
         """The events that this text completes. What may be part of a marker is held back."""
-        if self._calls is None and self._state == self._content:
+        if self._calls is None and self._state == ReplyParser._content:
             return [Content(text)] if text else []
-        self._held += text
-        try:
-            while self._held:
-                self._state()
-        except _Incomplete:
-            pass
+        for start in range(0, len(text), _PIECE):
+            piece = text[start : start + _PIECE]
+            if len(self._held) > _PIECE and not piece.strip(_WHITESPACE):
+                self._blanks.append(piece)
+            else:
+                self._read(piece)
         events, self._events = self._events, []
         return events
 
     def finish(self, finish_reason: str) -> tuple[list[Event], str]:
         """What was held back, and the reason: "tool_calls" only if the calls are whole."""
-        if self._state == self._reasoning:
+        if self._blanks:
+            self._read("")
+        state = self._state
+        if state == ReplyParser._reasoning:
             self._emit(Reasoning, len(self._held))
-        elif self._state != self._tail and (not self._count or self._held.strip(_WHITESPACE)):
+        elif state != ReplyParser._tail and (not self._count or self._held.strip(_WHITESPACE)):
             self._emit(Content, len(self._held))
-        whole = self._count and self._state != self._in_arguments
+        whole = self._count and state != ReplyParser._in_arguments
         return self._events, "tool_calls" if whole and finish_reason == "stop" else finish_reason
+
+    def _read(self, piece: str) -> None:
+        self._held = "".join([self._held, *self._blanks, piece])
+        self._blanks.clear()
+        try:
+            while self._held:
+                self._state(self)
+        except _Incomplete:
+            pass
 
     def _emit(self, kind: type[Content | Reasoning], end: int) -> None:
         if end:
             self._events.append(kind(self._held[:end]))
             self._held = self._held[end:]
 
-    def _move(self, state: Callable[[], None], skip: int = 0) -> None:
+    def _move(self, state: _State, skip: int = 0) -> None:
         self._state, self._held = state, self._held[skip:]
 
     def _reply_start(self) -> None:
         assert self._thinking is not None
         if end := _match(self._held, (self._thinking.opener,)):
-            self._move(self._reasoning, end)
+            self._move(ReplyParser._reasoning, end)
         else:
-            self._move(self._answer_start)
+            self._move(ReplyParser._answer_start)
 
     def _reasoning(self) -> None:
         assert self._thinking is not None
@@ -81,23 +100,23 @@ class ReplyParser:
         self._emit(Reasoning, _first_marker(self._held, [closer]))
         if not self._held.startswith(closer):
             raise _Incomplete
-        self._move(self._gap, len(closer))
+        self._move(ReplyParser._gap, len(closer))
 
     def _gap(self) -> None:
         assert self._thinking is not None
         gap = self._thinking.gap
         if gap.startswith(self._held) and gap != self._held:
             raise _Incomplete
-        self._move(self._answer_start, len(gap) if self._held.startswith(gap) else 0)
+        self._move(ReplyParser._answer_start, len(gap) if self._held.startswith(gap) else 0)
 
     def _answer_start(self) -> None:
         if self._calls is None or not self._open_call(self._calls.first):
-            self._move(self._content)
+            self._move(ReplyParser._content)
 
     def _after_call(self) -> None:
         assert self._calls is not None
         if not self._open_call(self._calls.marked):
-            self._move(self._content)
+            self._move(ReplyParser._content)
 
     def _content(self) -> None:
         if self._calls is None or not self._calls.after_text:
@@ -116,25 +135,25 @@ class ReplyParser:
         name, end = head
         self._events.append(CallStart(self._count, self._calls.format.new_id(), name))
         self._count += 1
-        self._move(self._in_arguments, end)
+        self._move(ReplyParser._in_arguments, end)
         return True
 
     def _in_arguments(self) -> None:
         end = self._arguments.scan(self._held)
         self._events.append(CallArguments(self._count - 1, self._held[:end]))
-        self._move(self._in_arguments if self._arguments.depth else self._tail, end)
+        self._move(ReplyParser._in_arguments if self._arguments.depth else ReplyParser._tail, end)
 
     def _tail(self) -> None:
         assert self._calls is not None
         form = self._calls.format
         if form.listed and (end := _match(self._held, (*form.tail, ","))):
-            self._move(self._next_in_list, end)
+            self._move(ReplyParser._next_in_list, end)
         else:
-            self._move(self._after_call, _match(self._held, self._calls.last_tail) or 0)
+            self._move(ReplyParser._after_call, _match(self._held, self._calls.last_tail) or 0)
 
     def _next_in_list(self) -> None:
         if not self._open_call([()]):
-            self._move(self._content)
+            self._move(ReplyParser._content)
 
 
 class _CallSyntax:

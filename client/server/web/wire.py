@@ -68,8 +68,11 @@ async def until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) ->
         watching.cancel()
         if working.cancel():
             await asyncio.wait([working])
-    if not working.cancelled():
-        working.result()
+    try:
+        if not working.cancelled():
+            working.result()
+    finally:
+        del working  # it holds its error, whose traceback holds this frame and the request's body
 
 
 async def _send_ahead(stream: Stream, frame: Callable[[list[Any]], bytes], send: Send) -> None:
