@@ -1,7 +1,7 @@
 """Lets suspect requests into a core one at a time, so that a crash points at one of them."""
 
-from collections import deque
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 
 from hotloop.core.engine import EngineCore
 from hotloop.protocol.live import Pause, Sleep
@@ -35,7 +35,8 @@ class Probation:
         """While it is, the loop must call `admit` before each step and `observe` after."""
         self._on_trial: tuple[bytes, int] | None = None
         self._steps_left = 0
-        self._line: deque[tuple[bytes, NewRequest, int | None]] = deque()
+        self._line: OrderedDict[tuple[bytes, int], tuple[NewRequest, int | None]] = OrderedDict()
+        """By client and id: a request, and its ticket if it is a suspect."""
 
     @property
     def can_admit(self) -> bool:
@@ -44,17 +45,17 @@ class Probation:
     def handle(self, client: bytes, message: ClientMessage) -> None:
         match message:
             case Retry(request, ticket):
-                self._line.append((client, request, ticket))
+                self._join(client, request, ticket)
                 self.is_active = True
             case Submit(requests) if self.is_active and not self._core.live.refusal():
-                self._line.extend((client, request, None) for request in requests)
+                for request in requests:
+                    self._join(client, request, None)
             case Abort(ids) if self.is_active:
                 self._core.handle(client, message)
-                unwanted = set(ids)
-                self._drop(lambda owner, request_id: owner == client and request_id in unwanted)
+                self._drop(client, ids)
             case Call(_, Pause(mode=mode) | Sleep(mode=mode)) if mode != "keep":
                 while self._line:  # it is to abort these too, or to wait for them
-                    owner, request, _ = self._line.popleft()
+                    (owner, _), (request, _) = self._line.popitem(last=False)
                     self._core.handle(owner, Submit([request]))
                 if self._on_trial:
                     self._acquit()
@@ -64,12 +65,13 @@ class Probation:
 
     def drop_client(self, client: bytes) -> None:
         self._core.drop_client(client)
-        self._drop(lambda owner, _: owner == client)
+        held = [*self._line, self._on_trial] if self._on_trial else self._line
+        self._drop(client, [request_id for owner, request_id in held if owner == client])
 
     def admit(self) -> None:
         """Pass requests to the core, up to and including the next suspect."""
         while self._line and not self._on_trial:
-            client, request, ticket = self._line.popleft()
+            (client, _), (request, ticket) = self._line.popitem(last=False)
             if ticket is not None:
                 self._on_trial, self._steps_left = (client, request.id), _TRIAL_STEPS
                 self._announce(OnTrial(ticket))
@@ -83,10 +85,17 @@ class Probation:
                 if delta.finished or not self._steps_left:
                     return self._acquit()
 
-    def _drop(self, is_unwanted: Callable[[bytes, int], bool]) -> None:
-        self._line = deque(each for each in self._line if not is_unwanted(each[0], each[1].id))
-        if self._on_trial and is_unwanted(*self._on_trial):
-            self._acquit()
+    def _join(self, client: bytes, request: NewRequest, ticket: int | None) -> None:
+        if twin := self._line.pop((client, request.id), None):
+            self._core.handle(client, Submit([twin[0], request]))  # which refuses them
+        else:
+            self._line[client, request.id] = (request, ticket)
+
+    def _drop(self, client: bytes, ids: Iterable[int]) -> None:
+        for request_id in ids:
+            self._line.pop((client, request_id), None)
+            if (client, request_id) == self._on_trial:
+                self._acquit()
 
     def _acquit(self) -> None:
         self._on_trial = None

@@ -28,5 +28,6 @@ class WaitingQueue:
         """The rank stays in the heap until it surfaces, or until most of the heap is stale."""
         self._requests.pop(request.rank, None)
         if len(self._heap) > 2 * len(self._requests):
+            self._requests = dict(self._requests)  # a dict keeps emptied slots, and walks them
             self._heap = list(self._requests)
             heapq.heapify(self._heap)

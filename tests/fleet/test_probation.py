@@ -37,3 +37,14 @@ def test_aborts_and_departures_move_the_line_on_and_never_run_what_they_removed(
                 served[client, delta.id] = served.get((client, delta.id), 0) + len(delta.token_ids)
     assert list(served.items()) == [((b"a", 3), 20), ((b"c", 1), 20)]
     assert tickets == [0, None, 1, None, 3, None]
+
+
+def test_an_id_that_is_in_the_line_twice_is_refused_as_at_any_other_time():
+    core = Harness().core
+    probation = Probation(core, lambda trial: None)
+    probation.handle(b"a", Retry(request(1), 0))
+    probation.handle(b"a", Submit([request(2), request(2)]))
+    probation.admit()
+    ((_, message),) = core.take_messages()
+    assert [(delta.id, delta.finished.error.field) for delta in message.deltas] == [(2, "id")]
+    assert list(core.scheduler.requests) == [(b"a", 1)]
