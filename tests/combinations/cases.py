@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from hotloop import RequestOutputKind, SamplingParams, StructuredOutputsParams
-from tests.combinations.features import features_of
+from tests.combinations.features import ROUND, features_of
 from tests.combinations.models import ADAPTERS
 from tests.support.checkpoints import VOCAB
 
@@ -68,12 +68,14 @@ def draw(seed, scale):
     layout = rng.choice(["mixed", "mixed", "sliding"]) if on["windows"] else "full"
     settings = _settings(rng, on, scale, groups=1 + (layout == "mixed"))
     stems = [_tokens(rng, scale.context) for _ in range(3)]
-    requests = [_request(rng, on, scale, stems, index) for index in range(rng.randint(7, 9))]
+    size = 1 if seed < ROUND else 2  # the first round has to be quick
+    count = rng.randint(6, 8) * size * scale.crowd
+    requests = [_request(rng, on, scale, stems, index, 24 * size) for index in range(count)]
     for request in requests:
         if request.follows is not None and rng.random() < 0.8:  # so that it may find their blocks
             earlier = requests[request.follows]
             request.adapter, request.salt = earlier.adapter, earlier.salt
-    return Case(seed, on, layout, settings, requests, _events(rng, on, scale, len(requests)))
+    return Case(seed, on, layout, settings, requests, _events(rng, on, scale, count))
 
 
 def _settings(rng, on, scale, groups):
@@ -116,16 +118,16 @@ def _tokens(rng, count):
     return rng.choices(rng.choice([_ABC, range(3, VOCAB), range(3, VOCAB)]), k=count)
 
 
-def _request(rng, on, scale, stems, index):
+def _request(rng, on, scale, stems, index, longest):
     def wants(feature, chance=0.5):
         return rng.random() < chance and on[feature]
 
-    follows = rng.randrange(index // 2 + 1) if rng.random() < index / 12 else None
+    follows = rng.randrange(index // 2 + 1) if rng.random() < min(index / 12, 0.7) else None
     shared = 0 if follows is not None else rng.choice([0, 16, 48, 64, rng.randint(1, 90)])
     own = rng.choice([0, 1, rng.randint(1, 30 * scale.stretch)])
     prompt = rng.choice(stems)[: shared * scale.stretch] + _tokens(rng, own if shared else own + 1)
     options = {
-        "max_tokens": rng.choice([1, *rng.choices(range(2, 26 * scale.stretch), k=7)]),
+        "max_tokens": rng.choice([1, *rng.choices(range(2, longest * scale.stretch), k=7)]),
         "temperature": rng.choice([0, 0, 0.7, 1, 8]),
         "seed": rng.getrandbits(40),
         "ignore_eos": rng.random() < 0.5,
@@ -184,5 +186,6 @@ def _events(rng, on, scale, count):
         after[rng.randrange(2, count)].append((rng.randint(0, 6), *upset))
     events = []
     for index, later in after.items():
-        events += [(rng.choice([0, 0, 0, 1, 3, 3 * index]) * scale.stretch, "add", index), *later]
+        steps = rng.choice([0, 0, 0, 1, 3, 3 * index]) * scale.stretch // scale.crowd
+        events += [(steps, "add", index), *later]
     return events

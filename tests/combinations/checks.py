@@ -82,6 +82,8 @@ def _are_close(ours, theirs):
             rivals = [b[token]] if token in b else b.values()
             if not any(_is_close(entry, rival) for rival in rivals):
                 return False
+            if token in b and entry.decoded_token != b[token].decoded_token:
+                return False
     return True
 
 

@@ -69,7 +69,7 @@ class Driver:
         if request.follows is not None:
             earlier = self.results[request.follows]
             before = earlier.prompt + (earlier.samples[0].token_ids if 0 in earlier.samples else [])
-        room = self.context - max(request.options.get("min_tokens", 0), 1)
+        room = self.context - max(request.options.get("min_tokens", 0), 1 + 7 * index % 20)
         result = Result(request, (before + request.prompt)[:room])
         self._engine.add_request(
             str(index),

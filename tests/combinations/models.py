@@ -29,6 +29,8 @@ class Scale:
     sizes: dict
     stretch: int
     """Multiplies every length in tokens."""
+    crowd: int
+    """Multiplies the number of requests."""
     block_sizes: tuple[int, ...]
     chunks: tuple[int, ...]
     drafts: tuple[int, ...]
@@ -45,6 +47,7 @@ class Scale:
 TINY = Scale(
     sizes={"hidden_size": 64, "head_dim": 16},
     stretch=1,
+    crowd=1,
     block_sizes=(1, 2, 4, 4, 8, 16),
     chunks=(8, 13, 24, 40),
     drafts=(1, 2, 3, 5),

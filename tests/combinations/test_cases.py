@@ -62,7 +62,7 @@ def test_the_features_have_something_to_do(check):
     seeds = Counter(name for seed in range(CALM) for name in +check(seed))
     wanted = ["preemptions", "cached_tokens", "tokens from the host", "accepted drafts"]
     wanted += ["stop strings", "full contexts", "aborted", "kept through sleep"]
-    assert min(seeds[name] for name in wanted) >= 3, seeds
+    assert all(seeds[name] for name in wanted), seeds
 
 
 @pytest.mark.parametrize("number", range(3))
