@@ -86,6 +86,7 @@ class Dispatcher:
                 seat.queued.update(
                     (id_, self.unplaced.pop(id_)) for id_ in ids if id_ in self.unplaced
                 )
+        self.unplaced = dict(self.unplaced)  # or every `_ask` would walk over the emptied slots
         self._asked = None
 
     def ask_again(self) -> None:
