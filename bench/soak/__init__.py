@@ -1,0 +1,1 @@
+"""Many requests, disconnects, bad input and kills, against one long-lived server."""
