@@ -15,6 +15,7 @@ from hotloop.protocol.config import EngineConfig, KVGroup, MemoryReport
 from hotloop.protocol.errors import ConfigError, ErrorInfo, RequestFailedError
 from hotloop.protocol.messages import Delta, Finished, NewRequest
 from hotloop.protocol.plan import StepResult
+from hotloop.protocol.transfer import PAIR
 
 _NOT_NUMBERS = "the model's output is not all numbers (as when float16 overflows)"
 
@@ -27,12 +28,13 @@ def fit_config(args: EngineArgs, config: EngineConfig) -> EngineConfig:
     reuses = info.causal and info.mode == "LAST"
     if config.model.media:
         raise ConfigError(f"{config.model.name} takes images or audio, and so cannot pool")
-    if config.kv_transfer:
-        raise ConfigError("kv_transfer_config cannot be honoured by a pooling model")
-    if config.kv_offloading_bytes and not reuses:
+    if config.kv_transfer and config.kv_transfer.is_pair:
+        raise ConfigError(f"{PAIR} cannot be used by a pooling model, which has no decodes")
+    if (config.kv_transfer or config.kv_offloading_bytes) and not reuses:
+        name = "kv_transfer_config" if config.kv_transfer else "kv_offloading_size"
         raise ConfigError(
-            "kv_offloading_size needs a model that can reuse a prefix, which among "
-            "pooling models is a decoder that pools its last token"
+            f"{name} needs a model that can reuse a prefix, which among pooling models is a "
+            "decoder that pools its last token"
         )
     context, tokens = config.max_model_len, config.max_num_batched_tokens
     if args.max_model_len is None:
