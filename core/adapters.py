@@ -20,6 +20,7 @@ from hotloop.protocol.messages import CallResult, NewRequest
 from hotloop.protocol.metrics import Labelled, Measures
 
 Reply = Callable[[CallResult | Exception], None]
+"""Answers a control call."""
 
 _NAP_SECONDS = 0.005
 """The longest that a message waits while the core has only reads to wait for."""

@@ -23,16 +23,12 @@ class Balancing:
                 return self._executor.call(operation)
             case experts.RebalanceExperts():
                 experts.need_eplb(self._has_eplb, "rebalance_experts")
-                if not self._live_has_weights():
+                if self._live.is_unable:
                     raise EngineUnavailableError(experts.IMMOVABLE)
                 return self._executor.call(experts.RebalanceExperts())
         raise ConfigError(
             "scale_elastic_ep needs enable_expert_parallel=True and multiprocess=True"
         )
-
-    def _live_has_weights(self) -> bool:
-        state = self._live.state
-        return not (state.asleep or state.missing or self._live.weights.updates)
 
     def _measure(self, measures: Measures) -> None:
         load = self._executor.call(experts.GetExpertLoad())

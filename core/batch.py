@@ -19,15 +19,6 @@ class Batch:
         """With speculation, how many drafts each of the sampled runs has verified."""
         self.proposing: list[Run] = []
         """The owner of each of `plan.proposing`."""
-        self.media: set[bytes] = set()
-        self.media_rows = 0
-        """The digests of the items that it reads, and their rows of the encoder's cache."""
-        self.is_closed = False
-        """Whether the encoder's budget is spent."""
-
-    @property
-    def admits(self) -> bool:
-        return self.budget > 0 and not self.is_closed
 
     def join(self, run: Run) -> None:
         """Send a newly admitted request's state to its row."""

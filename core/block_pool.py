@@ -11,11 +11,14 @@ class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.holders = [0] * num_blocks
+        """For each block, how many tables have it. It is free when none does."""
         self._keys: dict[int, bytes] = {}
         self._cached: dict[bytes, int] = {}
-        # A stack, so that lazily mapped memory is touched only as far as it has to be.
+        """The prefix cache, of which `_keys` is the reverse."""
         self._blank = list(reversed(range(num_blocks)))
+        """Free, and caching nothing. A stack, so that lazily mapped memory is seldom touched."""
         self._evictable: OrderedDict[int, None] = OrderedDict()
+        """Free, but still cached. The least recently used is first."""
         self.on_evict: Callable[[bytes, int], None] | None = None
         """Told of a key and its block, which no step has overwritten yet."""
 
@@ -26,13 +29,20 @@ class BlockPool:
     def find(self, key: bytes) -> int | None:
         return self._cached.get(key)
 
+    def blocks_of(self, keys: list[bytes]) -> list[int]:
+        """Every one of the keys must be cached."""
+        return [self._cached[key] for key in keys]
+
+    def count_held(self, blocks: list[int]) -> int:
+        return sum(self.holders[block] > 0 for block in blocks)
+
     def coldest(self, count: int) -> Iterator[tuple[bytes, int]]:
         """The keys and blocks that the next `count` takes would evict, in that order."""
         blocks = itertools.islice(self._evictable, max(count - len(self._blank), 0))
         return ((self._keys[block], block) for block in blocks)
 
     def share(self, blocks: Iterable[int]) -> None:
-        """Hold blocks that `find` returned."""
+        """Hold blocks that were found by their keys."""
         for block in blocks:
             if not self.holders[block]:
                 del self._evictable[block]
@@ -44,7 +54,8 @@ class BlockPool:
             block = self._blank.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._cached[key := self._keys.pop(block)]
+            key = self._keys.pop(block)
+            del self._cached[key]
             if self.on_evict:
                 self.on_evict(key, block)
         self.holders[block] = 1

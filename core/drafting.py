@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from hotloop.core.addon import Addon
 from hotloop.core.batch import Batch
 from hotloop.core.kv_manager import KVManager
 from hotloop.core.metrics import Metrics
@@ -44,7 +45,7 @@ class Outlook:
     """The drafts that follow its last confirmed token."""
 
 
-class Drafting:
+class Drafting(Addon):
     """Drafts get what a batch leaves of the token budget and of the cache. They preempt nobody."""
 
     def __init__(self, config: EngineConfig, kv: KVManager, metrics: Metrics) -> None:
@@ -57,8 +58,10 @@ class Drafting:
         self._accepted = [0] * self._most
         metrics.sources.append(self._measure)
 
-    def extend(self, batch: Batch) -> None:
+    def finish(self, batch: Batch) -> None:
         """Add waiting drafts to a complete batch, and ask for the next ones."""
+        if not batch.sampled:
+            return
         plan, runs, entries = batch.plan, batch.sampled, batch.plan.sampled
         load = (sum(plan.counts) / self._knee, len(runs) / self._knee)
         outlooks = [self._outlook(run) for run in runs]

@@ -1,22 +1,20 @@
 """EngineCore: takes client messages, steps the scheduler and the executor, and gives replies."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
 from functools import partial
 
 from hotloop.core import startup
-from hotloop.core.adapters import Adapters
+from hotloop.core.adapters import Adapters, Reply
 from hotloop.core.balancing import Balancing
 from hotloop.core.batch import Batch
-from hotloop.core.connectors.prefill import DECODERS, Core
-from hotloop.core.connectors.setup import connect
+from hotloop.core.connectors.prefill import Core
 from hotloop.core.executor.base import Executor, Owner, Report, StepFuture
 from hotloop.core.grammar.grammars import Grammars
 from hotloop.core.live import Live
-from hotloop.core.pooling import EncoderScheduler, is_encoder, settle_pooled
-from hotloop.core.request import Request
-from hotloop.core.scheduler import Scheduler
-from hotloop.core.settle import Outbox, settle
+from hotloop.core.pooling import settle_pooled
+from hotloop.core.request import Outbox, Request
+from hotloop.core.schedulers import make_scheduler
+from hotloop.core.settle import settle
 from hotloop.core.stats import StatsLog
 from hotloop.protocol import experts, extend, live, lora, media, messages, validate
 from hotloop.protocol.args import EngineArgs
@@ -24,60 +22,57 @@ from hotloop.protocol.errors import EngineUnavailableError, ErrorInfo, InvalidRe
 
 
 class EngineCore:
-    """Knows nothing of sockets or threads, so it runs the same in any process."""
+    """Knows nothing of sockets or threads, so it runs the same in any process.
+
+    Its owner passes it each message with `handle`, calls `step` while it `has_work`, and sends
+    on what `take_messages` returns.
+    """
 
     def __init__(
         self, args: EngineArgs, report: Report, executor: Executor | None = None, replica: int = 0
     ) -> None:
-        self.executor = executor or startup.make_executor(args, Owner(report, replica))
-        self._deltas: Outbox = defaultdict(list)
+        self.executor = executor = executor or startup.make_executor(args, Owner(report, replica))
         try:
-            self.config = startup.start(args, self.executor, report)
-            access = Core(self._submit, self._drop, self._deltas, lambda: self.live.holds)
-            self.transfers = connect(self.config, self.executor, report, access, replica)
+            self.config = config = startup.start(args, executor, report)
+            access = Core(self._submit, self._drop, lambda: self.live.holds, replica)
+            self.scheduler, self.transfers = make_scheduler(config, executor, report, access)
         except BaseException:
-            self.executor.shutdown()
+            executor.shutdown()
             raise
-        kind = EncoderScheduler if is_encoder(self.config) else Scheduler
-        self.scheduler = self.transfers or kind(self.config)
-        self._settle = settle_pooled if self.config.model.pooling else settle
-        self.grammars = Grammars(args, self.scheduler)
-        self.adapters = Adapters(self.scheduler, self.executor, self.grammars.queue)
-        self.live = Live(
-            self.scheduler,
-            self.executor,
-            self.adapters,
-            self._settle_all,
-            self._end,
-            report,
-            replica,
-        )
-        self._balancing = Balancing(self.scheduler, self.executor, self.live)
-        self._has_tokenizer = not args.skip_tokenizer_init
-        self.depth = self.config.parallel.pipeline + self.config.async_scheduling
+        scheduler = self.scheduler
         self.in_flight: deque[tuple[Batch, StepFuture]] = deque()
+        """The steps that have been launched and whose tokens have not been read, oldest first."""
+        self.depth = config.parallel.pipeline + config.async_scheduling
+        """The most of them. At 1 the host waits for every step, and at 2 it runs one ahead."""
+        self._settle = settle_pooled if config.model.pooling else settle
+        self._outbox: Outbox = defaultdict(list)
         self._replies: list[tuple[bytes, messages.CoreMessage]] = []
-        interval = self.config.log_interval
+
+        # A new request passes through these two on its way to the scheduler's waiting queue.
+        self.grammars = Grammars(args, scheduler)
+        self.adapters = Adapters(scheduler, executor, release=self.grammars.queue)
+        self._has_tokenizer = not args.skip_tokenizer_init
+        self.live = Live(
+            scheduler, executor, self.adapters, self._settle_all, self._end, report, replica
+        )
+        self._balancing = Balancing(scheduler, executor, self.live)
+        interval = config.log_interval
         self._log = StatsLog(self.stats, interval, report) if interval else None
+
+    # The loop.
 
     @property
     def has_work(self) -> bool:
-        can_run = self.scheduler.requests and not self.live.holds
-        if can_run or self.in_flight or self.adapters.pending:
+        if self.in_flight or self._can_step() or self.adapters.pending:
             return True
         return self.transfers is not None and self.transfers.pending
 
     def step(self) -> None:
         """Launch the next batch before reading the last one's tokens."""
-        if self.transfers:
-            self.transfers.advance(bool(self.in_flight), self.live.holds)
-        if self.adapters.pending:
-            self._collect(self.adapters)
-        if self.grammars.compiling:
-            self._collect(self.grammars)
+        self._advance_waiters()
         if batch := self._next_batch():
             self.executor.forward(batch.plan)
-            while self.grammars.need_tokens(batch):
+            while self.grammars.need_tokens(batch):  # a mask depends on a token in flight
                 self._settle_oldest()
             self.in_flight.append((batch, self.executor.sample(self.grammars.masks(batch))))
         if self.in_flight and (not batch or len(self.in_flight) == self.depth):
@@ -87,11 +82,51 @@ class EngineCore:
         if self._log:
             self._log.tick(self.has_work)
 
+    def _can_step(self) -> bool:
+        return bool(self.scheduler.requests) and not self.live.holds
+
+    def _advance_waiters(self) -> None:
+        """Move on the requests that wait for blocks to load, for an adapter or for a grammar."""
+        if self.transfers:
+            self.transfers.advance(is_busy=bool(self.in_flight), is_held=self.live.holds)
+        if self.adapters.pending:
+            self._collect(self.adapters)
+        if self.grammars.compiling:
+            self._collect(self.grammars)
+
+    def _collect(self, holder: Adapters | Grammars) -> None:
+        """Have it pass on the requests that are ready, and end those that it has failed."""
+        has_requests = self.scheduler.running or self.scheduler.waiting
+        is_busy = self.in_flight or (has_requests and not self.live.holds)
+        for request, error in holder.collect(idle=not is_busy):
+            self.scheduler.remove(request, "error")
+            request.outbox[request.client].append(self._last_delta(request.id, error))
+
+    def _next_batch(self) -> Batch | None:
+        if self.live.holds:
+            return None
+        batch = self.scheduler.plan()
+        if batch:
+            self.scheduler.totals.steps += 1
+            self.scheduler.metrics.step(self.config.max_num_batched_tokens - batch.budget)
+        return batch
+
+    def _settle_oldest(self) -> None:
+        """The one place where the loop waits for the device."""
+        batch, future = self.in_flight.popleft()
+        self._settle(self.scheduler, batch, future.result())
+
+    def _settle_all(self) -> None:
+        while self.in_flight:
+            self._settle_oldest()
+
+    # Messages in and out.
+
     def handle(self, client: bytes, message: messages.ClientMessage) -> None:
         match message:
             case messages.Submit(requests):
                 for request in requests:
-                    self._submit(client, request)
+                    self._submit(client, request, self._outbox)
             case messages.Abort(ids, reason):
                 for request_id in ids:
                     if found := self.scheduler.requests.get((client, request_id)):
@@ -114,89 +149,58 @@ class EngineCore:
 
     def take_messages(self) -> list[tuple[bytes, messages.CoreMessage]]:
         """What is due to each client since the last call."""
-        clients = [client for client in self._deltas if client != DECODERS]
-        due = [(client, messages.Outputs(self._deltas.pop(client))) for client in clients]
-        replies, self._replies = self._replies, []
-        return [*due, *replies]
+        due: list[tuple[bytes, messages.CoreMessage]] = []
+        for client, deltas in self._outbox.items():
+            due.append((client, messages.Outputs(deltas)))
+        due += self._replies
+        self._outbox.clear()
+        self._replies.clear()
+        return due
 
-    def stats(self) -> messages.EngineStats:
-        scheduler, totals = self.scheduler, self.scheduler.totals
-        return messages.EngineStats(
-            num_running=len(scheduler.running),
-            num_waiting=len(scheduler.requests) - len(scheduler.running),
-            num_blocks=self.config.num_blocks,
-            num_free_blocks=scheduler.kv.pool.num_free,
-            num_free_rows=len(scheduler.free_rows),
-            steps=totals.steps,
-            prefill_tokens=totals.prefill_tokens,
-            cached_tokens=totals.cached_tokens,
-            generated_tokens=totals.generated_tokens,
-            preemptions=totals.preemptions,
-        )
-
-    def shutdown(self) -> None:
-        self.in_flight.clear()
-        self.grammars.shutdown()
-        if self.transfers:
-            self.transfers.close()
-        self.executor.shutdown()
-
-    def _next_batch(self) -> Batch | None:
-        if batch := None if self.live.holds else self.scheduler.plan():
-            self.scheduler.totals.steps += 1
-            self.scheduler.metrics.step(self.config.max_num_batched_tokens - batch.budget)
-        return batch
-
-    def _settle_oldest(self) -> None:
-        batch, future = self.in_flight.popleft()
-        self._settle(self.scheduler, batch, future.result(), self._deltas)
-
-    def _settle_all(self) -> None:
-        while self.in_flight:
-            self._settle_oldest()
-
-    def _submit(self, client: bytes, request: messages.NewRequest) -> None:
+    def _submit(self, client: bytes, source: messages.NewRequest, outbox: Outbox) -> None:
+        """outbox: where all news of the request goes, even a refusal."""
         self.scheduler.totals.progress += 1
         try:
-            if twin := self.scheduler.requests.get((client, request.id)):
+            if twin := self.scheduler.requests.get((client, source.id)):
                 self._drop(twin, "abort")  # its client could not tell the two apart
-                raise InvalidRequestError("id", f"{request.id} was sent while already in use")
-            validate.check_request(request, self.config)
-            if self.scheduler.encoding:
-                request.media = self.scheduler.encoding.verified(request.media)
-            self.adapters.check(request)
-            if request.grammar and not self._has_tokenizer:
-                problem = "needs a tokenizer, but the engine has skip_tokenizer_init=True"
-                raise InvalidRequestError("structured_outputs", problem)
-            if refusal := self.live.refusal(request):
-                raise refusal
+                raise InvalidRequestError("id", f"{source.id} was sent while already in use")
+            self._check(source)
+            request = self.scheduler.add(client, source, outbox)
         except (InvalidRequestError, EngineUnavailableError) as error:
             self.scheduler.metrics.refused()
-            self._tell_end(client, request.id, error)
+            outbox[client].append(self._last_delta(source.id, error))
         else:
-            self.adapters.queue(self.scheduler.add(client, request))
+            self.adapters.queue(request)
 
-    def _collect(self, holder: Adapters | Grammars) -> None:
-        scheduler = self.scheduler
-        busy = self.in_flight or ((scheduler.running or scheduler.waiting) and not self.live.holds)
-        for request, error in holder.collect(idle=not busy):
-            scheduler.remove(request, "error")
-            self._tell_end(request.client, request.id, error)
+    def _check(self, source: messages.NewRequest) -> None:
+        """Its client has checked it too, but the core trusts no client."""
+        validate.check_request(source, self.config)
+        self.adapters.check(source)
+        if source.grammar and not self._has_tokenizer:
+            problem = "needs a tokenizer, but the engine has skip_tokenizer_init=True"
+            raise InvalidRequestError("structured_outputs", problem)
+        if refusal := self.live.refusal(source):
+            raise refusal
 
     def _drop(self, request: Request, reason: messages.FinishReason) -> None:
+        """End a request without a word to its client."""
         self.scheduler.remove(request, reason)
         self.grammars.forget(request)
 
     def _end(self, request: Request, error: Exception | None) -> None:
+        """Abort a request, or fail it with an error, and tell its client."""
         self._drop(request, "error" if error else "abort")
-        self._tell_end(request.client, request.id, error)
+        request.outbox[request.client].append(self._last_delta(request.id, error))
 
-    def _tell_end(self, client: bytes, request_id: int, error: BaseException | None) -> None:
-        info = None if error is None else ErrorInfo.of(error)
-        end = messages.Finished("error" if info else "abort", error=info)
+    def _last_delta(self, request_id: int, error: BaseException | None) -> messages.Delta:
+        if error is None:
+            end = messages.Finished("abort")
+        else:
+            end = messages.Finished("error", error=ErrorInfo.of(error))
         version = self.scheduler.kv.weights_version
-        delta = messages.Delta(request_id, [], finished=end, weights_version=version)
-        self._deltas[client].append(delta)
+        return messages.Delta(request_id, [], finished=end, weights_version=version)
+
+    # Control calls, which are handled between steps.
 
     def _reply(self, client: bytes, call_id: int, result: messages.CallResult | Exception) -> None:
         if isinstance(result, Exception):
@@ -204,11 +208,8 @@ class EngineCore:
         else:
             self._replies.append((client, messages.Reply(call_id, result)))
 
-    def _call(
-        self,
-        operation: messages.Operation,
-        reply: Callable[[messages.CallResult | Exception], None],
-    ) -> None:
+    def _call(self, operation: messages.Operation, reply: Reply) -> None:
+        """`reply` is called once, now or in a later step, unless this raises."""
         match operation:
             case messages.GetStats():
                 reply(self.stats())
@@ -233,3 +234,25 @@ class EngineCore:
                 reply(self._balancing.call(operation))
             case _:
                 reply(self.executor.call(operation))
+
+    def stats(self) -> messages.EngineStats:
+        scheduler, totals = self.scheduler, self.scheduler.totals
+        return messages.EngineStats(
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.requests) - len(scheduler.running),
+            num_blocks=self.config.num_blocks,
+            num_free_blocks=scheduler.kv.pool.num_free,
+            num_free_rows=len(scheduler.free_rows),
+            steps=totals.steps,
+            prefill_tokens=totals.prefill_tokens,
+            cached_tokens=totals.cached_tokens,
+            generated_tokens=totals.generated_tokens,
+            preemptions=totals.preemptions,
+        )
+
+    def shutdown(self) -> None:
+        self.in_flight.clear()
+        self.grammars.shutdown()
+        if self.transfers:
+            self.transfers.close()
+        self.executor.shutdown()

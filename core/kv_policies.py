@@ -1,7 +1,6 @@
 """What each kind of KV group keeps of a request: its policy."""
 
-from collections.abc import Callable
-
+from hotloop.core.block_pool import BlockPool
 from hotloop.protocol.config import EngineConfig, KVGroup
 
 
@@ -35,15 +34,17 @@ class Policy:
         """The most blocks held at once on the way from a prefix of `start` tokens to `length`."""
         return self.cells(length) - self.first_read(start)
 
-    def usable(self, length: int, stride: int, find: Callable[[int], int | None]) -> int:
+    def usable(self, length: int, stride: int, keys: list[bytes], pool: BlockPool) -> int:
         """The longest prefix within `length` that can be continued. Both are whole strides."""
         while True:
-            first = self.first_read(length)
-            missing = next((i for i in range(first, length // self.size) if find(i) is None), None)
-            if missing is None:
+            cell = first = self.first_read(length)
+            end = length // self.size
+            while cell < end and pool.find(keys[cell]) is not None:
+                cell += 1
+            if cell >= end:
                 return length
-            length = missing * self.size // stride * stride
-            if not first:
+            length = cell * self.size // stride * stride
+            if first == 0:  # or else the shorter prefix reads earlier blocks, not yet looked for
                 return length
 
 

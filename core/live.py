@@ -8,7 +8,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from hotloop.core.adapters import Adapters
+from hotloop.core.adapters import Adapters, Reply
 from hotloop.core.executor.base import Executor, Report
 from hotloop.core.live_weights import Weights
 from hotloop.core.request import Request
@@ -17,8 +17,6 @@ from hotloop.protocol import extend, live
 from hotloop.protocol.errors import ConfigError, EngineUnavailableError
 from hotloop.protocol.messages import CallResult, NewRequest
 from hotloop.protocol.metrics import Labelled, Measures
-
-Reply = Callable[[CallResult | Exception], None]
 
 _TAGS: tuple[live.Tag, ...] = get_args(live.Tag)
 _SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")
@@ -50,10 +48,14 @@ class Live:
     @property
     def holds(self) -> bool:
         """Whether requests must stay where they are."""
-        state = self.state
-        if state.asleep or state.missing or self.weights.updates:
+        if self.state.paused and not self._is_draining(live.Pause):
             return True
-        return state.paused is not None and not self._is_draining(live.Pause)
+        return self.is_unable
+
+    @property
+    def is_unable(self) -> bool:
+        """Whether the model cannot run: it is asleep, or lacks weights, or is getting new ones."""
+        return bool(self.state.asleep or self.state.missing or self.weights.updates)
 
     @property
     def pending(self) -> bool:

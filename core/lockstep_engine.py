@@ -1,10 +1,10 @@
 """The core of a replica whose experts also serve the other replicas, so that all step together."""
 
 import hmac
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from hotloop.core.adapters import Reply
 from hotloop.core.batch import Batch
 from hotloop.core.engine import EngineCore
 from hotloop.core.executor.base import Executor, Report
@@ -39,17 +39,12 @@ class LockstepCore(EngineCore):
         self._held = True
         self.live.others_busy = True
 
-    @property
-    def has_work(self) -> bool:
-        if self.transfers and self.transfers.pending:
-            return True
-        return bool(self.lockstep.is_due(self._stance()) or self.in_flight or self.adapters.pending)
+    def _can_step(self) -> bool:
+        return self.lockstep.is_due(self._stance())
 
     def _stance(self) -> Stance:
-        state = self.live.state
-        unable = bool(state.asleep or state.missing or self.live.weights.updates)
         busy = bool(self.scheduler.requests) and not self.live.holds
-        return Stance(self._held, unable, busy, self.live.pending)
+        return Stance(self._held, self.live.is_unable, busy, self.live.pending)
 
     def _next_batch(self) -> Batch | None:
         """A core with nothing to run launches an empty batch, for its experts' sake."""
@@ -98,11 +93,7 @@ class LockstepCore(EngineCore):
             self._held = held
         super().handle(client, message)
 
-    def _call(
-        self,
-        operation: messages.Operation,
-        reply: Callable[[messages.CallResult | Exception], None],
-    ) -> None:
+    def _call(self, operation: messages.Operation, reply: Reply) -> None:
         match operation:
             case _ if not isinstance(operation, _SUPERVISORS):
                 super()._call(operation, reply)

@@ -1,7 +1,7 @@
 """Counts and times requests in the core, which sees those of every frontend."""
 
+import itertools
 import time
-from collections import Counter
 from collections.abc import Callable
 from typing import get_args
 
@@ -58,7 +58,7 @@ class Metrics:
         self._family, self._origin = request.family, origin
 
     def step(self, tokens: int) -> None:
-        self._observe("iteration_tokens_total", tokens)
+        self._histograms["iteration_tokens_total"].observe(tokens)
 
     def first_token(self, request: Request, now: float) -> None:
         request.first_token_at = now
@@ -69,9 +69,10 @@ class Metrics:
 
     def next_tokens(self, previous: list[float], now: float) -> None:
         """previous: for each of a step's tokens, when its request got the one before, or 0."""
-        for then, count in Counter(previous).items():
+        latency = self._histograms["inter_token_latency_seconds"]
+        for then, alike in itertools.groupby(previous):  # most often all are of the same step
             if then:
-                self._histograms["inter_token_latency_seconds"].observe(now - then, count)
+                latency.observe(now - then, len(list(alike)))
 
     def ended(self, request: Request, reason: FinishReason) -> None:
         self._finished[reason] += 1

@@ -1,15 +1,15 @@
 """Pooling in the core: its settings, an encoder's admission, and the end of its requests."""
 
 import time
-from array import array
 
 import numpy as np
 from msgspec.structs import replace
 
+from hotloop.core.addon import Addon
 from hotloop.core.batch import Batch
 from hotloop.core.request import Request
 from hotloop.core.scheduler import Scheduler
-from hotloop.core.settle import Outbox, started
+from hotloop.core.settle import started
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig, KVGroup, MemoryReport
 from hotloop.protocol.errors import ConfigError, ErrorInfo, RequestFailedError
@@ -72,25 +72,23 @@ def is_encoder(config: EngineConfig) -> bool:
     return config.model.pooling is not None and not config.model.pooling.causal
 
 
-class EncoderScheduler(Scheduler):
-    """Every token attends to all of its prompt, so a prompt is never cut into chunks."""
+class WholePrompts(Addon):
+    """An encoder's tokens attend to all of their prompt, so a prompt is never cut into chunks."""
 
-    def add(self, client: bytes, source: NewRequest) -> Request:
-        request = super().add(client, source)
-        if source.pooling and (types := source.pooling.token_types) is not None:
-            # The model takes them apart again, so token types need no table of their own.
-            joined = source.prompt + types * np.int32(self.config.model.vocab_size)
-            request.tokens = array("i", joined.tobytes())
-        return request
+    def __init__(self, config: EngineConfig) -> None:
+        self._vocab_size = np.int32(config.model.vocab_size)
 
-    def _admit_waiting(self, batch: Batch) -> None:
-        while (request := self.waiting.first()) and request.prompt_len <= batch.budget:
-            if (prefix := self._room_for(request)) is None:
-                return
-            self._admit(request, prefix, batch)
+    def accept(self, source: NewRequest) -> NewRequest:
+        if not source.pooling or (types := source.pooling.token_types) is None:
+            return source
+        # The model takes them apart again, so token types need no table of their own.
+        return replace(source, prompt=source.prompt + types * self._vocab_size)
+
+    def admits(self, request: Request, batch: Batch) -> bool:
+        return request.prompt_len <= batch.budget
 
 
-def settle_pooled(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbox) -> None:
+def settle_pooled(scheduler: Scheduler, batch: Batch, result: StepResult) -> None:
     """As `settle`. Where a generating request would draw its first token, this one ends."""
     now, version = time.monotonic(), scheduler.kv.weights_version
     for run, pooled in zip(batch.sampled, result.pooled, strict=True):
@@ -101,5 +99,6 @@ def settle_pooled(scheduler: Scheduler, batch: Batch, result: StepResult, outbox
             end = Finished("error", error=ErrorInfo.of(RequestFailedError(_NOT_NUMBERS)))
         scheduler.metrics.first_token(request, now)
         request.last_token_at = now
-        outbox[request.client].append(Delta(request.id, [], None, started(request), end, version))
+        delta = Delta(request.id, [], None, started(request), end, version)
+        request.outbox[request.client].append(delta)
         scheduler.remove(request, end.reason)

@@ -2,15 +2,21 @@
 
 import time
 from array import array
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from hotloop.protocol.messages import NewRequest, TokenLogprobs
+from hotloop.protocol.messages import Delta, NewRequest, TokenLogprobs
 
 if TYPE_CHECKING:
     from hotloop.core.connectors.base import Connector
     from hotloop.core.drafting import Outlook
     from hotloop.core.grammar.constraint import Constraint
+
+Rank = tuple[int, float, int]
+"""Priority, arrival time and serial number. Lower ranks are admitted first and preempted last."""
+Outbox = defaultdict[bytes, list[Delta]]
+"""By client, the news of its requests that it has not been sent yet."""
 
 
 @dataclass(slots=True)
@@ -25,36 +31,28 @@ class Family:
 class Request:
     """What survives preemption: the options and every confirmed token."""
 
-    def __init__(self, client: bytes, source: NewRequest, serial: int, max_model_len: int) -> None:
-        params = source.params
-        self.client = client
-        self.id = source.id
-        self.params = params
-        self.cache_salt = source.cache_salt
-        self.media = source.media
-        self.adapter = source.adapter
-        self.adapter_slot: int | None = None
-        self.adapter_digest = b""
-        """Of the adapter's content. It and the slot are set before the request waits for a row."""
-        self.bad_word_ids = source.bad_word_ids
-        self.grammar = source.grammar
-        self.constraint: Constraint | None = None
-        """Set once `grammar` has compiled."""
-        # A grammar that has run out has to end the request. Until then its masks honour ignore_eos.
-        self.stop_ids = frozenset(params.stop_token_ids or ()).union(
-            () if params.ignore_eos and not source.grammar else source.eos_token_ids
-        )
+    def __init__(
+        self, client: bytes, source: NewRequest, outbox: Outbox, rank: Rank, max_model_len: int
+    ) -> None:
+        self.client, self.id, self.outbox = client, source.id, outbox
+        self.rank, self.priority = rank, rank[0]
+        params = self.params = source.params
         self.tokens = array("i", source.prompt.tobytes())
+        """The prompt, and then what has been generated."""
         self.prompt_len = len(self.tokens) - source.resumed
         self.max_len = min(self.prompt_len + (params.max_tokens or max_model_len), max_model_len)
-        self.pooling = source.pooling
-        if self.pooling:  # its vector is booked as one token, which needs no room in the context
-            self.max_len = self.prompt_len + 1
-        self.rank: tuple[int, float, int] = (source.priority, source.arrival_time, serial)
-        """Lower ranks are admitted first and preempted last."""
+        self.stop_ids = frozenset(params.stop_token_ids or ())
+        # A grammar that has run out has to end the request. Until then its masks honour ignore_eos.
+        if source.grammar or not params.ignore_eos:
+            self.stop_ids |= frozenset(source.eos_token_ids)
+        self.bad_word_ids = source.bad_word_ids
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.cache_salt = source.cache_salt
         self.block_keys: dict[int, list[bytes]] = {}
         """For each KV group, the prefix-cache keys computed so far."""
-        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.run: Run | None = None
+
+        # For the metrics.
         self.family = Family()
         self.arrival_time = source.arrival_time
         self.queued_at = time.monotonic()
@@ -64,9 +62,21 @@ class Request:
         self.num_cached_tokens = 0
         self.num_loaded_tokens = 0
         """Those of the cached tokens that came from a connector."""
+
+        # For features that a plain request does not use.
+        self.media = source.media
+        self.adapter = source.adapter
+        self.adapter_slot: int | None = None
+        self.adapter_digest = b""
+        """Of the adapter's content. It and the slot are set before the request waits for a row."""
+        self.grammar = source.grammar
+        self.constraint: Constraint | None = None
+        """Set once `grammar` has compiled."""
+        self.pooling = source.pooling
+        if self.pooling:  # its vector is booked as one token, which needs no room in the context
+            self.max_len = self.prompt_len + 1
         self.tried: dict[Connector, int] = {}
         """The connectors that it has asked since it last ran, and the tokens that each added."""
-        self.run: Run | None = None
 
     @property
     def reusable_tokens(self) -> int:
@@ -101,19 +111,18 @@ class Run:
     """Prompt logprobs delivered or in flight."""
     blocks: list[list[int]] = field(default_factory=list)
     """One block table for each KV group, with NO_BLOCK for what a window has left behind."""
-    slides_at: int = 0
-    """The position before which no window leaves another block behind."""
     capacity: int = 0
     """Tokens that `blocks` has room for."""
     published: int = 0
     """Leading tokens whose blocks have been offered to the prefix cache."""
+    ended: bool = False
+
+    # Each of the rest belongs to one addon.
+    slides_at: int = 0
+    """The position before which no window leaves another block behind."""
     outlook: "Outlook | None" = None
+    """With speculation, its drafts and their odds."""
     has_begun: bool = False
     """With media, whether it has been in a step."""
     drew: bool = False
     """In a pipeline, whether it has drawn a token that the first stage has to be told."""
-    ended: bool = False
-
-    @property
-    def reads_media(self) -> bool:
-        return self.computed < self.request.prompt_len or not self.has_begun

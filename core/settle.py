@@ -1,7 +1,6 @@
 """Turns a step's sampled tokens into confirmed tokens, finished requests and client deltas."""
 
 import time
-from collections import defaultdict
 
 from hotloop.core.batch import Batch
 from hotloop.core.request import Request
@@ -10,31 +9,28 @@ from hotloop.protocol.errors import ErrorInfo, RequestFailedError
 from hotloop.protocol.messages import Delta, Finished, Started
 from hotloop.protocol.plan import NO_TOKEN, REJECTED, StepResult
 
-Outbox = defaultdict[bytes, list[Delta]]
-
 _NOTHING_TO_SAMPLE = (
     "no token could be sampled: allowed_token_ids, bad_words, min_tokens and structured_outputs "
     "together mask every token, or the model's logits are not numbers (as when float16 overflows)"
 )
 
 
-def settle(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbox) -> None:
+def settle(scheduler: Scheduler, batch: Batch, result: StepResult) -> None:
+    """What a step drew for a run that has ended since it was planned is dropped."""
     for run, logprobs in zip(batch.scored, result.prompt_logprobs, strict=True):
         if not run.ended:
             run.request.prompt_logprobs += logprobs
+    for addon in scheduler.addons:
+        addon.settle(batch, result)
 
-    if scheduler.encoding:
-        scheduler.encoding.seconds += result.encoder_seconds
-    if scheduler.drafting:
-        scheduler.drafting.settle(batch, result)
     kv, metrics, now = scheduler.kv, scheduler.metrics, time.monotonic()
-    previous_times = []
+    previous_times = []  # for each token, when its request got the one before
     for index, (run, token) in enumerate(zip(batch.sampled, result.tokens, strict=True)):
         if run.ended or token == REJECTED:
             continue
         request = run.request
         delta = Delta(request.id, [], weights_version=kv.weights_version)
-        outbox[request.client].append(delta)
+        request.outbox[request.client].append(delta)
         if len(request.tokens) == request.prompt_len:
             delta.started = started(request)
             metrics.first_token(request, now)
@@ -50,7 +46,7 @@ def settle(scheduler: Scheduler, batch: Batch, result: StepResult, outbox: Outbo
         delta.token_ids.append(token)
         if index in result.logprobs:
             delta.logprobs = [result.logprobs[index]]
-        if len(request.tokens) >= run.published + kv.stride:
+        if len(request.tokens) >= run.published + kv.stride:  # a block may have become full
             kv.publish(run)
         if token in request.stop_ids or len(request.tokens) == request.max_len:
             delta.finished = _finished(request, token)

@@ -2,15 +2,15 @@
 
 import heapq
 
-from hotloop.core.request import Request
+from hotloop.core.request import Rank, Request
 
 
 class WaitingQueue:
     """A heap by rank. No operation visits every request, however many are waiting."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[int, float, int]] = []
-        self._requests: dict[tuple[int, float, int], Request] = {}
+        self._heap: list[Rank] = []
+        self._requests: dict[Rank, Request] = {}
 
     def __len__(self) -> int:
         return len(self._requests)

@@ -168,7 +168,7 @@ def _prompt_of(request: Request) -> NewRequest:
         id=0,
         prompt=np.array(request.tokens, np.int32),
         params=TokenParams(temperature=0.0, seed=0, max_tokens=1),
-        priority=request.rank[0],
+        priority=request.priority,
         arrival_time=request.arrival_time,
         cache_salt=request.cache_salt,
         media=request.media,

@@ -35,7 +35,7 @@ class Loads:
     def begin(self, request: Request, prefix: Prefix, sources: list[Connector]) -> bool:
         """Take a request that fits out of the queue, unless there is nothing to load for it."""
         kv, pool = self._kv, self._kv.pool
-        wanted = kv.beyond(request, prefix)
+        wanted = self._beyond(request, prefix)
         missing = [key for key in wanted if pool.find(key) is None]
         if not missing:
             return False
@@ -48,7 +48,7 @@ class Loads:
         if source is None:
             return False
         self._scheduler.waiting.remove(request)
-        keys, cached = missing[:count], [block for blocks in prefix for block in blocks]
+        keys, cached = missing[:count], [block for blocks in prefix.tables for block in blocks]
         cached += [block for key in wanted if (block := pool.find(key)) is not None]
         load = Load(request, source, keys, [wanted[key] for key in keys], [], self._finish)
         load.deadline = time.monotonic() + source.timeout
@@ -62,12 +62,10 @@ class Loads:
         source.start(load)
         return True
 
-    def take_ready(self) -> Request | None:
-        """The first request whose load is over. It must be admitted before anything else is."""
+    def first_ready(self) -> Request | None:
+        """The first request whose load is over."""
         ready = [request for request, hold in self.holds.items() if hold.load not in self.under_way]
-        if request := min(ready, key=lambda each: each.rank, default=None):
-            self.drop(request)
-        return request
+        return min(ready, key=lambda each: each.rank, default=None)
 
     def last(self) -> Request | None:
         return max(self.holds, key=lambda each: each.rank, default=None)
@@ -98,13 +96,23 @@ class Loads:
         for load in [each for each in self.under_way if each.deadline <= now]:
             self._finish(load, 0, f"it took more than {load.source.timeout:g} s")
 
+    def _beyond(self, request: Request, prefix: Prefix) -> dict[bytes, tuple[int, int]]:
+        """By key, the group and cell of each block that could extend `prefix`, earliest first."""
+        kv = self._kv
+        start, end = prefix.length, kv.longest_prefix(request)
+        places = sorted(
+            (cell * size, group, cell)
+            for group, size in enumerate(kv.block_sizes)
+            for cell in range(start // size, end // size)
+        )
+        return {kv.key_at(request, group, cell): (group, cell) for _, group, cell in places}
+
     def _finish(self, load: Load, count: int, error: str) -> None:
         self._end(load)
-        before = len(self._kv.find_prefix(load.request)[0])
+        before = self._kv.find_prefix(load.request).length
         for block, key in zip(load.blocks[:count], load.keys, strict=False):
             self._kv.pool.publish(block, key)
-        added = len(self._kv.find_prefix(load.request)[0]) - before
-        load.request.tried[load.source] = added * self._kv.block_sizes[0]
+        load.request.tried[load.source] = self._kv.find_prefix(load.request).length - before
         self.failures += bool(error)
         if error and error != self._last_error:
             self._report(f"A KV load failed, so its tokens are computed here: {error}")

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,16 +14,15 @@ from hotloop.core.connectors.base import Connector
 from hotloop.core.connectors.identity import identify
 from hotloop.core.connectors.scheduler import ConnectedScheduler
 from hotloop.core.executor.base import Executor
-from hotloop.core.request import Request
-from hotloop.core.settle import Outbox
+from hotloop.core.request import Outbox, Request
 from hotloop.protocol import pair
 from hotloop.protocol.codec import Decoder, Encoder, Message
 from hotloop.protocol.endpoint import has_message, watch_disconnects
 from hotloop.protocol.errors import ConfigError, ProtocolError
 from hotloop.protocol.messages import FinishReason, NewRequest
 
-DECODERS = b"decode engines"
-"""The client that owns their prompts. The core leaves its deltas for the connector to take."""
+_DECODERS = b"decode engines"
+"""The client that owns their prompts."""
 _MOST_MESSAGES_AT_ONCE = 256
 _SWEEP_SECONDS = 0.1
 
@@ -33,11 +33,11 @@ _Asked = pair.Greet | pair.Order | pair.Release
 class Core:
     """As much of the core as a client reaches."""
 
-    submit: Callable[[bytes, NewRequest], None]
+    submit: Callable[[bytes, NewRequest, Outbox], None]
     drop: Callable[[Request, FinishReason], None]
-    deltas: Outbox
     is_held: Callable[[], bool]
     """Whether it is asleep, paused or changing its weights."""
+    replica: int
 
 
 @dataclass(slots=True)
@@ -53,14 +53,12 @@ class _Loan:
 class Prefill(Connector):
     """Blocks stay where they were computed, and are held until they have been fetched."""
 
-    def __init__(
-        self, scheduler: ConnectedScheduler, executor: Executor, core: Core, replica: int
-    ) -> None:
+    def __init__(self, scheduler: ConnectedScheduler, executor: Executor, core: Core) -> None:
         assert scheduler.config.kv_transfer
-        settings = pair.settings_of(scheduler.config.kv_transfer)
+        settings, replica = pair.settings_of(scheduler.config.kv_transfer), core.replica
         if replica >= len(settings.addresses):
             raise ConfigError(f"kv_transfer_config has no address for prefill replica {replica}")
-        self._scheduler, self._kv, self._jobs = scheduler, scheduler.kv, scheduler.jobs
+        self._scheduler, self._kv, self._jobs = scheduler, scheduler.kv, scheduler.transfers.jobs
         self._core, self._longest = core, settings.timeout
         self._identify = partial(identify, scheduler.config, executor)
         self._identity = self._identify()
@@ -70,12 +68,13 @@ class Prefill(Connector):
         """By the id of the request that computes the prompt."""
         self._by_ticket: dict[tuple[bytes, bytes], int] = {}
         self._ids = itertools.count()
+        self._outbox: Outbox = defaultdict(list)
         self._ended: list[int] = []
         self._sweeps: list[float] = []
         self.socket = pair.serve(zmq.Context(), settings.addresses[replica], settings.key())
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self._disconnects = watch_disconnects(self.socket)
-        scheduler.sockets.append(self.socket)
+        scheduler.transfers.sockets.append(self.socket)
         scheduler.on_remove.append(self._on_remove)
 
     @property
@@ -155,13 +154,13 @@ class Prefill(Connector):
         self._loans[number] = _Loan(peer, order, deadline)
         is_ranked = self._scheduler.config.scheduling_policy == "priority"
         request = replace(order.request, id=number, priority=order.request.priority * is_ranked)
-        self._core.submit(DECODERS, request)
-        if (DECODERS, number) not in self._scheduler.requests:
+        self._core.submit(_DECODERS, request, self._outbox)
+        if (_DECODERS, number) not in self._scheduler.requests:
             self._ended.append(number)
 
     def _on_remove(self, request: Request) -> None:
         """Its blocks have only just been released, so they are still cached."""
-        if request.client != DECODERS or (loan := self._loans.get(request.id)) is None:
+        if request.client != _DECODERS or (loan := self._loans.get(request.id)) is None:
             return
         self._ended.append(request.id)
         for place in loan.order.places if len(request.tokens) > request.prompt_len else ():
@@ -172,8 +171,8 @@ class Prefill(Connector):
 
     def _answer(self) -> None:
         """The ranks hear of a loan before the decode engine does."""
-        ends = (delta for delta in self._core.deltas.pop(DECODERS, ()) if delta.finished)
-        errors = {delta.id: delta.finished.error for delta in ends if delta.finished}
+        deltas = self._outbox.pop(_DECODERS, [])
+        errors = {delta.id: delta.finished.error for delta in deltas if delta.finished}
         ended, self._ended = [number for number in self._ended if number in self._loans], []
         for loan in (self._loans[number] for number in ended):
             if loan.blocks:
@@ -198,7 +197,7 @@ class Prefill(Connector):
         if loan.job is not None:
             self._jobs.end(loan.job)
         self._kv.pool.release(loan.blocks)
-        if request := self._scheduler.requests.get((DECODERS, number)):
+        if request := self._scheduler.requests.get((_DECODERS, number)):
             self._core.drop(request, "abort")
 
     def _sweep(self, now: float) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from hotloop import KVTransferConfig
-from hotloop.core.connectors import decode, scheduler
+from hotloop.core.connectors import decode, transfers
 from tests.client.support import wait_until
 from tests.connectors.fake import STORE, Connected, CopyingDevice
 from tests.connectors.support import FAILURES, HITS
@@ -19,7 +19,7 @@ LONG = list(range(1, 34))
 
 @pytest.fixture(autouse=True)
 def no_naps(monkeypatch):
-    monkeypatch.setattr(scheduler, "_NAP_SECONDS", 0)
+    monkeypatch.setattr(transfers, "_NAP_SECONDS", 0)
     monkeypatch.setattr(decode, "_CONNECT_SECONDS", 0)
 
 

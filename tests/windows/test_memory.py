@@ -86,7 +86,7 @@ def test_a_hit_falls_back_to_where_every_group_can_go_on():
     kv = harness.core.scheduler.kv
     request = harness.core.scheduler.requests[harness.submit(PROMPT, max_tokens=1)]
     del kv.pool._cached[kv.key_at(request, 1, 22)]
-    assert len(kv.find_prefix(request)[0]) == 22
+    assert kv.find_prefix(request).length == 22 * 4
 
 
 def test_a_drafter_with_a_cache_keeps_the_blocks_of_the_first_group():
