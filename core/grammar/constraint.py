@@ -23,6 +23,8 @@ class Constraint:
         """Whether the failure may be due to another request that used the same lexer."""
         self.compiled, self.lane, self._vocabulary = compiled, 0, vocabulary
         self._matcher: LLMatcher | None = None
+        self._scout: LLMatcher | None = None
+        """A twin that tries drafts and takes them back. A copy takes longer with every token."""
         self._seen = request.prompt_len
         self._allowed_ids = request.params.allowed_token_ids
         self._allowed: np.ndarray | None = None
@@ -37,7 +39,9 @@ class Constraint:
             self._matcher = matcher
             self._replay(matcher, tokens)
         else:
-            matcher.consume_tokens(tokens[self._seen :].tolist())
+            matcher.consume_tokens(new := tokens[self._seen :].tolist())
+            if self._scout is not None:
+                self._scout.consume_tokens(new)
         self._seen = len(tokens)
         return matcher
 
@@ -57,19 +61,27 @@ class Constraint:
 
         A mask that stays zero rejects the drafts from there on, which loses nothing but speed.
         """
-        matcher = None
+        scout, taken = None, 0
         for token, before, mask in zip(drafts, masks, masks[1:], strict=False):
             allowed = int(before[token >> 5]) >> (token & 31) & 1
             if not allowed or token in self._stops or time.monotonic() > deadline:
-                return
-            assert self._matcher is not None
-            matcher = matcher or self._matcher.deep_copy()
-            matcher.consume_token(token)
-            bits = matcher.compute_bitmask()
-            if matcher.is_error():
+                break
+            scout, taken = scout or self._sound_scout(), taken + 1
+            scout.consume_token(token)
+            bits = scout.compute_bitmask()
+            if scout.is_error():
                 return
             mask[:] = np.frombuffer(bits, np.int32, len(mask))
-            self._edit(matcher, mask)
+            self._edit(scout, mask)
+        if scout is not None:
+            scout.rollback(taken)
+
+    def _sound_scout(self) -> LLMatcher:
+        """One is spoilt by a draft that fails, and by a grammar that cannot take tokens back."""
+        if self._scout is None or self._scout.is_error():
+            assert self._matcher is not None
+            self._scout = self._matcher.deep_copy()
+        return self._scout
 
     def _edit(self, matcher: LLMatcher, mask: np.ndarray) -> None:
         if self._allowed_ids:
