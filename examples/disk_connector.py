@@ -1,5 +1,7 @@
 """A KV connector that keeps blocks in a folder, so that they outlast the engine.
 
+Run this file to see a second engine find the first one's blocks. To serve with it:
+
 PYTHONPATH=examples hotloop serve MODEL --kv-transfer-config '{
     "kv_connector": "DiskConnector", "kv_connector_module_path": "disk_connector",
     "kv_connector_extra_config": {"folder": "/var/cache/kv"}}'
@@ -12,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop import KVConnector, KVShard
+from hotloop import LLM, KVConnector, KVShard, KVTransferConfig, SamplingParams
 
 
 class DiskConnector(KVConnector):
@@ -36,3 +38,21 @@ class DiskConnector(KVConnector):
     def reset(self) -> None:
         for path in self.folder.iterdir():
             path.unlink(missing_ok=True)
+
+
+def main() -> None:
+    prompt = "Paris lies on the Seine. " * 24 + "The capital of France is"
+    with tempfile.TemporaryDirectory() as folder:
+        config = KVTransferConfig(
+            kv_connector="DiskConnector",
+            kv_connector_module_path="disk_connector",  # this file, which the engine imports
+            kv_connector_extra_config={"folder": folder},
+        )
+        for name in ("first", "second"):
+            with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", kv_transfer_config=config) as llm:
+                (output,) = llm.generate(prompt, SamplingParams(temperature=0), use_tqdm=False)
+            print(f"The {name} engine found {output.num_cached_tokens} tokens on disk")
+
+
+if __name__ == "__main__":
+    main()

@@ -4,8 +4,8 @@ import tempfile
 
 import torch
 
-from hotloop import LLM, SamplingParams
-from hotloop.worker.processors import Draws, LogitsProcessor
+from hotloop import LLM, LogitsProcessor, SamplingParams
+from hotloop.worker.processors import Draws
 
 
 class StartWith(LogitsProcessor):

@@ -1,4 +1,7 @@
-"""Ask two questions about one image. The second finds the image in the prefix cache."""
+"""Ask two questions about one image. The second finds the image in the prefix cache.
+
+Needs pip install 'hotloop[images]'.
+"""
 
 from PIL import Image, ImageDraw
 

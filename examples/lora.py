@@ -1,4 +1,7 @@
-"""Train a small adapter with peft, then run it beside the base model in one batch."""
+"""Train a small adapter with peft, then run it beside the base model in one batch.
+
+The training needs pip install peft. Running an adapter does not.
+"""
 
 import tempfile
 
