@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from hotloop import __version__
 from hotloop.client.cli import bench, chat, engine, generate, run_batch, serve
 from hotloop.client.cli.terminal import print_error
 
@@ -44,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="hotloop", description="A fast, readable LLM inference engine.")
+    parser.add_argument("-v", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(
