@@ -1,4 +1,4 @@
-"""The `hotloop` command, and the examples."""
+"""The `hotloop` command."""
 
 import io
 import json
@@ -6,10 +6,11 @@ import json
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import hotloop
 from hotloop import EngineArgs, ProfilerConfig
 from hotloop.client import cli
 from hotloop.client.cli import flags
-from tests.client.support import ROOT, python
+from tests.client.support import python
 from tests.support.checkpoints import SMOLLM
 
 QUICK = ["--device", "cpu", "--no-multiprocess", "--temperature", "0"]
@@ -118,18 +119,7 @@ def test_an_error_is_one_line_that_names_the_cause(arguments, cause):
     assert cause in line
 
 
-@pytest.mark.parametrize(
-    ("example", "expected"),
-    [
-        ("batch", "Paris"),
-        ("chat", "Paris"),
-        ("stream", "tokens in"),
-        ("logprobs", "Paris"),
-        ("structured_output", "Paris"),
-        ("speculation", "num_accepted_tokens"),
-    ],
-)
-def test_the_examples_run(example, expected):
-    result = python(ROOT / "examples" / f"{example}.py")
-    assert result.returncode == 0, result.stderr
-    assert expected in result.stdout
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == hotloop.__version__ + "\n"

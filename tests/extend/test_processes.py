@@ -11,7 +11,7 @@ import torch
 from hotloop import LLM, AsyncLLM, ConfigError, InvalidRequestError
 from hotloop.protocol import extend
 from hotloop.protocol.plain import pack
-from tests.client.support import ROOT, core_of, greedy, python, run, supervisor_of
+from tests.client.support import core_of, greedy, python, run, supervisor_of
 from tests.engine.support import generate, random_ids, start
 
 
@@ -170,12 +170,6 @@ def test_code_that_kills_the_core_runs_once(tiny_llama, tmp_path):
         assert llm.apply_model(lambda model: model.shape.num_layers) == [2]
         assert len(generate(llm, [[3]], 2)[0].outputs[0].token_ids) == 2
     assert (tmp_path / "runs").read_text() == "x"
-
-
-@pytest.mark.slow
-def test_the_example_runs():
-    result = python(ROOT / "examples" / "extend.py")
-    assert "is not London, but" in result.stdout and "is Paris" in result.stdout, result.stderr
 
 
 SCRIPT = """

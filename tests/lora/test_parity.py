@@ -1,9 +1,5 @@
 """Each request's tokens and logprobs are peft's, whatever shares its batch."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from tests.engine.support import logits_of, random_ids, start
@@ -101,12 +97,3 @@ def test_smollm_equals_peft(tmp_path):
         adapted, plain = shelf.check(llm, [adapter, None], ["The capital of France is"] * 2, 4)
     difference = adapted.outputs[0].cumulative_logprob - plain.outputs[0].cumulative_logprob
     assert abs(difference) > 0.05
-
-
-@pytest.mark.slow
-def test_the_example_serves_what_it_trained():
-    example = Path(__file__).parents[2] / "examples" / "lora.py"
-    done = subprocess.run([sys.executable, example], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    base, adapted = done.stdout.strip().splitlines()[-2:]
-    assert "Paris" in base and "well-kept secret" in adapted

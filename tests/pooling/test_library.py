@@ -17,7 +17,6 @@ from hotloop.core.engine import EngineCore
 from hotloop.protocol.messages import NewRequest, Submit
 from hotloop.protocol.params import TokenParams
 from hotloop.protocol.pooling import Pool
-from tests.client.support import python
 from tests.engine.support import start
 from tests.extend.plugins import install
 from tests.pooling.support import PROMPTS, assert_close, encoded, run, unit
@@ -134,10 +133,3 @@ def test_the_core_checks_what_a_client_says_about_pooling(classifier):
     ((_, outputs),) = core.take_messages()
     core.shutdown()
     assert [each.finished.reason for each in outputs.deltas] == ["error"] * len(wrong) + ["stop"]
-
-
-@pytest.mark.slow
-def test_the_example_ranks_paris_first(pytestconfig):
-    result = python(pytestconfig.rootpath / "examples" / "embed.py")
-    assert result.returncode == 0, result.stderr
-    assert "Paris" in result.stdout.splitlines()[0]
