@@ -1,9 +1,10 @@
 """`AsyncLLM`: streams many requests at once on an event loop."""
 
 import asyncio
+import contextlib
 import math
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from typing import Any, Self, Unpack
 
 from hotloop.client.control.base import Awaiting
@@ -12,9 +13,9 @@ from hotloop.client.frontend import (
     HEALTH_SECONDS,
     Attachment,
     Frontend,
+    Question,
     StatLoggers,
     seconds,
-    start_profile_operation,
 )
 from hotloop.client.labels import Labels
 from hotloop.client.loop_driver import LoopDriver
@@ -35,15 +36,7 @@ from hotloop.client.telemetry.metrics import PREFIX, Metric
 from hotloop.protocol import extend
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.lora import LoRARequest
-from hotloop.protocol.messages import (
-    CallResult,
-    EngineStats,
-    GetMetrics,
-    GetStats,
-    Operation,
-    ResetPrefixCache,
-    StopProfile,
-)
+from hotloop.protocol.messages import CallResult, GetMetrics, Operation
 from hotloop.protocol.params import SamplingParams
 
 
@@ -85,22 +78,15 @@ class AsyncLLM(Frontend, Awaiting):
         request = self._builder.request(
             request_id, tokens, options, priority, trace_headers=trace_headers, adapter=lora_request
         )
-        with self._driver.event() as due:
-            self._streaming.add(request)
-            try:
-                self._session.submit([request], lambda _: due.set())
-                self._driver.poll_soon()
-                if aborted:
-                    self._abort([request])
-                while True:
-                    await self._driver.wait(due)
-                    if request.finished:
-                        break
-                    self._session.check_alive()
-                    yield request.take_output()
-            finally:
-                self._streaming.remove(request)
+        with self._submitted(request) as due:
+            if aborted:
                 self._abort([request])
+            while True:
+                await self._driver.wait(due)
+                if request.finished:
+                    break
+                self._session.check_alive()
+                yield request.take_output()
         if request.error is not None:
             raise request.error
         yield request.take_output()
@@ -121,16 +107,9 @@ class AsyncLLM(Frontend, Awaiting):
         request = self._pooling.one(
             request_id, prompt, pooling_params, tokenization_kwargs, **common
         )
-        with self._driver.event() as due:
-            self._streaming.add(request)
-            try:
-                self._session.submit([request], lambda _: due.set())
-                self._driver.poll_soon()
-                while not request.finished:
-                    await self._driver.wait(due)
-            finally:
-                self._streaming.remove(request)
-                self._abort([request])
+        with self._submitted(request) as due:
+            while not request.finished:
+                await self._driver.wait(due)
         if request.error is not None:
             raise request.error
         yield request.take_output()
@@ -160,28 +139,9 @@ class AsyncLLM(Frontend, Awaiting):
     async def get_supported_tasks(self) -> tuple[str, ...]:
         return self.config.model.tasks
 
-    async def get_stats(self) -> EngineStats:
-        """The engine's load now, and its totals since it started."""
-        return await self._call(GetStats())
-
     async def get_metrics(self, prefix: str = PREFIX) -> list[Metric]:
         """What `/metrics` shows: each running replica's figures, for all of its clients."""
         return self._name(await self._call_each(GetMetrics(), waits=False), prefix)
-
-    async def reset_prefix_cache(
-        self, reset_running_requests: bool = False, reset_connector: bool = False
-    ) -> bool:
-        """Forget every cached prefix. Returns False if running requests prevented that."""
-        operation = ResetPrefixCache(bool(reset_running_requests), bool(reset_connector))
-        return await self._call(operation)
-
-    async def start_profile(self, profile_prefix: str | None = None) -> None:
-        """Start recording what `profiler_config` describes."""
-        await self._call(start_profile_operation(profile_prefix))
-
-    async def stop_profile(self) -> str | list[str] | None:
-        """Stop recording, and return the trace's path if one was written, or each replica's."""
-        return await self._call(StopProfile())
 
     def shutdown(self) -> None:
         super().shutdown()
@@ -209,13 +169,23 @@ class AsyncLLM(Frontend, Awaiting):
         finally:
             self._checking.pop(key, None)
 
+    @contextlib.contextmanager
+    def _submitted(self, request: Request) -> Iterator[asyncio.Event]:
+        """Yields the event that is set when an output is due. Leaving early aborts the request."""
+        with self._driver.event() as due:
+            self._streaming.add(request)
+            try:
+                self._session.submit([request], lambda _: due.set())
+                self._driver.poll_soon()
+                yield due
+            finally:
+                self._streaming.remove(request)
+                self._abort([request])
+
     def _abort(self, requests: list[Request]) -> None:
         if running := [request for request in requests if not request.finished]:
             self._session.abort(running)
             self._driver.poll_soon()
-
-    async def _call(self, operation: Operation) -> Any:
-        return calls.merge(operation, await self._call_each(operation))
 
     async def _results(self, operation: Operation) -> list[Any]:
         seconds = extend.timeout_of(operation)
@@ -229,9 +199,7 @@ class AsyncLLM(Frontend, Awaiting):
         """The result from each replica. Unless it `waits`, it leaves out those that are down."""
         return await self._ask(lambda on_done: self._session.call(operation, on_done, waits))
 
-    async def _ask(
-        self, start: Callable[[Callable[[calls.Replies], None]], None]
-    ) -> dict[int, CallResult]:
+    async def _ask(self, start: Question) -> dict[int, CallResult]:
         answers: list[calls.Replies] = []
         with self._driver.event() as answered:
 

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Self, cast
 
@@ -14,6 +14,7 @@ from hotloop.client import io_processors
 from hotloop.client.builder import RequestBuilder
 from hotloop.client.control.adapters import AdapterCalls
 from hotloop.client.control.base import Blocking
+from hotloop.client.control.basic import BasicCalls
 from hotloop.client.control.experts import ExpertCalls
 from hotloop.client.control.extend import ExtendCalls
 from hotloop.client.control.live import LiveCalls
@@ -35,21 +36,14 @@ from hotloop.protocol import cluster, extend
 from hotloop.protocol.address import check_address, client_options
 from hotloop.protocol.args import EngineArgs, checked
 from hotloop.protocol.errors import ConfigError, EngineDeadError
-from hotloop.protocol.messages import (
-    CallResult,
-    EngineStats,
-    GetMetrics,
-    GetStats,
-    Operation,
-    ResetPrefixCache,
-    StartProfile,
-    StopProfile,
-)
+from hotloop.protocol.messages import CallResult, GetMetrics, Operation
 from hotloop.protocol.params import SamplingParams
 
 HEALTH_SECONDS = 5.0
 
 StatLoggers = Sequence[StatLoggerFactory] | None
+Question = Callable[[Callable[[calls.Replies], None]], None]
+"""Asks the engine something, and is given the function to call with the replies."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +56,7 @@ class Attachment:
     trust_remote_code: bool
 
 
-class Frontend(AdapterCalls, LiveCalls, ExtendCalls, ExpertCalls, MediaCalls):
+class Frontend(BasicCalls, AdapterCalls, LiveCalls, ExtendCalls, ExpertCalls, MediaCalls):
     engine_args: EngineArgs
     """The arguments that the engine was started with."""
 
@@ -191,15 +185,9 @@ class BlockingFrontend(Frontend, Blocking):
 
     def check_health(self, timeout: float = HEALTH_SECONDS) -> None:
         """Raises within `timeout` seconds if a core is frozen, stuck or gone, but not if busy."""
-        answers: list[calls.Replies] = []
-        with self._turn:
-            deadline = time.monotonic() + seconds(timeout)
-            self._session.check_health(float(timeout), answers.append)
-            while not answers:
-                self._session.wait(deadline)
-                if not answers and time.monotonic() >= deadline:
-                    raise calls.unanswered(timeout)
-        calls.results_of(answers[0])
+        limit = seconds(timeout)
+        if self._ask(lambda on_done: self._session.check_health(limit, on_done), limit) is None:
+            raise calls.unanswered(limit)
 
     @property
     def model_executor(self) -> Any:
@@ -210,44 +198,31 @@ class BlockingFrontend(Frontend, Blocking):
     def get_supported_tasks(self) -> tuple[str, ...]:
         return self.config.model.tasks
 
-    def get_stats(self) -> EngineStats:
-        """The engine's load now, and its totals since it started."""
-        return self._call(GetStats())
-
     def get_metrics(self, prefix: str = PREFIX) -> list[Metric]:
         """What `/metrics` shows: each running replica's figures, for all of its clients."""
         return self._name(self._call_each(GetMetrics(), waits=False), prefix)
-
-    def reset_prefix_cache(
-        self, reset_running_requests: bool = False, reset_connector: bool = False
-    ) -> bool:
-        """Forget every cached prefix. Returns False if running requests prevented that."""
-        return self._call(ResetPrefixCache(bool(reset_running_requests), bool(reset_connector)))
-
-    def start_profile(self, profile_prefix: str | None = None) -> None:
-        """Start recording what `profiler_config` describes."""
-        self._call(start_profile_operation(profile_prefix))
-
-    def stop_profile(self) -> str | list[str] | None:
-        """Stop recording, and return the trace's path if one was written, or each rank's."""
-        return self._call(StopProfile())
-
-    def _call(self, operation: Operation) -> Any:
-        return calls.merge(operation, self._call_each(operation))
 
     def _results(self, operation: Operation) -> list[Any]:
         return list(self._call_each(operation).values())
 
     def _call_each(self, operation: Operation, waits: bool = True) -> dict[int, CallResult]:
         """The result from each replica. Unless it `waits`, it leaves out those that are down."""
+        timeout = extend.timeout_of(operation)
+        results = self._ask(lambda on_done: self._session.call(operation, on_done, waits), timeout)
+        if results is None:
+            raise extend.timed_out(operation)
+        return results
+
+    def _ask(self, start: Question, timeout: float) -> dict[int, CallResult] | None:
+        """Wait for each replica's answer, or return None once the time is up."""
         answers: list[calls.Replies] = []
         with self._turn:
-            deadline = time.monotonic() + extend.timeout_of(operation)
-            self._session.call(operation, answers.append, waits)
+            deadline = time.monotonic() + timeout
+            start(answers.append)
             while not answers:
                 self._session.wait(deadline)
                 if not answers and time.monotonic() >= deadline:
-                    raise extend.timed_out(operation)
+                    return None
         return calls.results_of(answers[0])
 
 
@@ -255,11 +230,6 @@ def seconds(timeout: float) -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
         raise ConfigError(f"timeout must be a positive number of seconds, got {timeout!r}")
     return float(timeout)
-
-
-def start_profile_operation(prefix: str | None) -> StartProfile:
-    # The core could not decode any other type, and so would never answer.
-    return StartProfile(None if prefix is None else str(prefix))
 
 
 def _takes_turns(args: EngineArgs) -> bool:

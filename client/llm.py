@@ -127,6 +127,7 @@ class LLM(BlockingFrontend, PoolingCalls):
         rows: list[Request | RequestOutput] = []
         for row, given in enumerate(batch):
             request_id = next(self._request_ids)
+            # `chat` gives an error in place of a conversation that it could not render.
             prompt = given if isinstance(given, InvalidRequestError) else prompts[row]
             build = partial(self._builder.request, adapter=adapters[row])
             built = _attempt(build, request_id, prompt, options[row], priorities[row])
@@ -151,6 +152,7 @@ class LLM(BlockingFrontend, PoolingCalls):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         on_error: OnError = "raise",
     ) -> list[Any]:
+        """What `generate` is to prompts, for every pooling task."""
         _check_on_error(on_error)
         priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
         adapters = _one_each("lora_request", lora_request, len(batch))
@@ -172,6 +174,7 @@ class LLM(BlockingFrontend, PoolingCalls):
         return self._run(rows, use_tqdm, on_error)
 
     def _options(self, params: list[Any]) -> list[Options | InvalidRequestError]:
+        """Each row's checked params. An object that many rows share is checked once."""
         final = RequestOutputKind.FINAL_ONLY
         distinct = {id(each): each for each in params}
         options = {key: _attempt(self._builder.options, p, final) for key, p in distinct.items()}
@@ -180,6 +183,7 @@ class LLM(BlockingFrontend, PoolingCalls):
     def _run(
         self, rows: list[Request | RequestOutput], use_tqdm: UseTqdm, on_error: OnError
     ) -> list[RequestOutput]:
+        """Submit the rows that are requests, and put each one's result in its place."""
         requests = {row: index for index, row in enumerate(rows) if isinstance(row, Request)}
         results: list[Any] = list(rows)
         finished: list[Request] = []
@@ -233,6 +237,7 @@ def _located(error: Exception, row: int, count: int) -> Exception:
 
 
 def _one_each(field: str, value: Any, count: int) -> list[Any]:
+    """A value for each of `count` prompts, from one for all or from a list."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if not isinstance(value, list | tuple | range):

@@ -3,9 +3,6 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
-
-import msgspec
 
 from hotloop.client.fleet.dispatch import Seat
 from hotloop.client.transport.base import Transport
@@ -15,7 +12,6 @@ from hotloop.protocol.media import ResetMediaCache
 from hotloop.protocol.messages import (
     Call,
     CallResult,
-    EngineStats,
     GetMetrics,
     GetStats,
     Operation,
@@ -135,22 +131,6 @@ def results_of(replies: Replies) -> dict[int, CallResult]:
         if reply.error is not None:
             raise reply.error.to_exception()
     return {replica: replies[replica].result for replica in sorted(replies)}
-
-
-def merge(operation: Operation, results: dict[int, Any]) -> Any:
-    """One result for the whole engine."""
-    first, *others = values = list(results.values())
-    if not others:
-        return first
-    match operation:
-        case GetStats():
-            return EngineStats(*map(sum, zip(*map(msgspec.structs.astuple, values), strict=True)))
-        case ResetPrefixCache():
-            return all(values)
-        case StopProfile() if isinstance(first, list):  # a path for each rank
-            return [path for paths in values for path in paths]
-        case _:
-            return None if first is None else values
 
 
 def unanswered(timeout: float) -> EngineUnhealthyError:
