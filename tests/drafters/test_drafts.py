@@ -1,18 +1,12 @@
 """A broken drafter leaves the output right, so the drafts themselves are compared here."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from hotloop import SamplingParams
 from tests.drafters.layouts import DRAFTS, LAYOUTS, METHODS, make
 from tests.drafters.support import accepted_by_position, assert_drafts, run, watching
 from tests.engine.support import assert_greedy, generate, random_ids, start
-from tests.support.offline_compile import SHARED_BYTES
+from tests.support.offline_compile import compile_engine
 from tests.support.replay import triton_path
 from tests.support.triton_device import ON_GPU
 
@@ -103,12 +97,4 @@ def test_replayed_triton_kernels_draft_what_the_reference_does(layout, tmp_path)
 def test_kernels_compile_for_hopper_and_fit_shared_memory(method, tmp_path):
     arguments = make(method).save(tmp_path, method=method, num_speculative_tokens=2)
     arguments |= {"max_num_batched_tokens": 32, "max_num_seqs": 4}
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.support.offline_compile", "90", json.dumps(arguments)],
-        env={key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert max(int(line.split()[1]) for line in done.stdout.splitlines()) <= SHARED_BYTES[90]
+    compile_engine(90, arguments)

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from hotloop import LLM
 from tests.engine.support import assert_logprobs, generate
-from tests.support.checkpoints import randomize
+from tests.support.checkpoints import DECODER, randomize
 from tests.support.structured import save_tokenizer
 
 IMAGE = "<image>"
@@ -26,18 +26,7 @@ _TEMPLATE = (
     "{% if part.type == 'image' %}[<image>]{% elif part.type == 'text' %}{{ part.text }}{% endif %}"
     "{% endfor %}{{ '\n' }}{% endfor %}assistant:"
 )
-_TEXT = {
-    "vocab_size": 320,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": None,
-}
+_TEXT = DECODER | {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
 
 
 def save_tiny(folder, family):

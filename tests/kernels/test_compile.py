@@ -1,15 +1,9 @@
 """Every kernel that start-up compiles builds for Ampere and for Hopper, and fits the chip."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from tests.support.checkpoints import save_tiny
-from tests.support.offline_compile import SHARED_BYTES
+from tests.support.offline_compile import compile_engine
 
 EVERY_ENGINE = {
     *("_scatter", "_prepare", "_add_norm", "_rope_and_cache", "_attend", "_matmul_few"),
@@ -34,15 +28,5 @@ NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4}}
 def test_kernels_compile_and_fit_shared_memory(capability, options, also, tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "vocab_size": 8192}
     model = save_tiny(tmp_path, "qwen3", num_hidden_layers=1, **sizes)
-    args = json.dumps({"model": model, "max_num_batched_tokens": 256, "max_num_seqs": 8} | options)
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.support.offline_compile", str(capability), args],
-        env={key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    variants = [line.split() for line in done.stdout.splitlines()]
-    assert {name for name, _ in variants} >= EVERY_ENGINE | also
-    assert max(int(shared) for _, shared in variants) <= SHARED_BYTES[capability]
+    args = {"model": model, "max_num_batched_tokens": 256, "max_num_seqs": 8} | options
+    compile_engine(capability, args, EVERY_ENGINE | also)

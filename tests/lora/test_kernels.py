@@ -1,11 +1,5 @@
 """LoRA's kernels against merged weights, and the engine's GPU path against peft."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -16,7 +10,7 @@ from hotloop.kernels.operands import Stream, Weight
 from tests.engine.support import random_ids, start
 from tests.lora.support import EVERYTHING
 from tests.support.checkpoints import save_tiny
-from tests.support.offline_compile import SHARED_BYTES
+from tests.support.offline_compile import compile_engine, compile_offline
 from tests.support.replay import triton_path
 from tests.support.triton_device import (
     DEVICE,
@@ -150,24 +144,12 @@ def test_replayed_graphs_follow_the_batch_and_the_slots(shelf):
         assert tokens == logits[0, -3:-1].argmax(1).tolist()
 
 
-def compile_offline(module, capability, argument):
-    done = subprocess.run(
-        [sys.executable, "-m", module, str(capability), argument],
-        env={key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    variants = [line.split() for line in done.stdout.splitlines()]
-    assert {name for name, *_ in variants} >= {"_group", "_shrink", "_expand"}
-    assert max(int(shared) for _, shared, *_ in variants) <= SHARED_BYTES[capability]
-    return variants
+KERNELS = {"_group", "_shrink", "_expand"}
 
 
 @pytest.mark.parametrize(("capability", "tokens"), [(90, 64), (80, 4096)])
 def test_the_kernels_compile_with_wide_loads(capability, tokens):
-    variants = compile_offline("tests.lora.offline_compile", capability, str(tokens))
+    variants = compile_offline("tests.lora.offline_compile", capability, tokens, expected=KERNELS)
     assert {narrow for *_, narrow in variants} == {"False"}
 
 
@@ -185,4 +167,4 @@ def test_all_that_start_up_compiles_fits_the_chip(capability, options, tmp_path)
     model = save_tiny(tmp_path, "qwen3", num_hidden_layers=1, **sizes)
     args = {"model": model, "max_num_batched_tokens": 256, "max_num_seqs": 8, "enable_lora": True}
     args |= {"max_loras": 8, "max_lora_rank": 32} | options
-    compile_offline("tests.support.offline_compile", capability, json.dumps(args))
+    compile_engine(capability, args, KERNELS)

@@ -1,15 +1,10 @@
 """The expert kernels build for Ampere and Hopper, and start-up finds every variant of them."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from hotloop.kernels import runtime
 from tests.moe.offline_compile import launch_layer
-from tests.support.offline_compile import SHARED_BYTES
+from tests.support.offline_compile import SHARED_BYTES, compile_offline
 
 KERNELS = {"_route", "_gate_up_matvec", "_down_matvec", "_sort_pairs", "_grouped"}
 SIZES = (1, 64, 256, 1024, 4096)
@@ -30,17 +25,7 @@ def every(*kinds):
     ],
 )
 def test_kernels_compile_and_fit_shared_memory(capability, cases):
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.moe.offline_compile", str(capability), *cases],
-        env={key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    variants = [line.split() for line in done.stdout.splitlines()]
-    assert {name for name, _ in variants} >= KERNELS
-    assert max(int(shared) for _, shared in variants) <= SHARED_BYTES[capability]
+    compile_offline("tests.moe.offline_compile", capability, *cases, expected=KERNELS)
 
 
 @pytest.mark.parametrize("fixed_order", [False, True])

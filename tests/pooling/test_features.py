@@ -1,10 +1,6 @@
 """Pooling beside the engine's other features, and on the GPU's path."""
 
 import copy
-import json
-import os
-import subprocess
-import sys
 
 import pytest
 from peft import LoraConfig, get_peft_model
@@ -14,6 +10,7 @@ from tests.engine.support import start
 from tests.parallel.support import split
 from tests.pooling.support import PROMPTS, assert_close, encoded, run, save, unit
 from tests.support.checkpoints import randomize
+from tests.support.offline_compile import compile_engine
 from tests.support.replay import triton_path
 from tests.support.triton_device import ON_GPU
 
@@ -48,21 +45,11 @@ def test_a_mean_carries_across_replayed_chunks(decoder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
-def test_a_cross_encoders_kernels_compile(capability, tmp_path, pytestconfig):
+def test_a_cross_encoders_kernels_compile(capability, tmp_path):
     sizes = {"hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
     folder, _ = save(tmp_path, "bert", "SequenceClassification", num_labels=1, **sizes)
-    args = json.dumps({"model": folder, "max_num_batched_tokens": 256, "max_num_seqs": 8})
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.support.offline_compile", str(capability), args],
-        env={key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"},
-        cwd=pytestconfig.rootpath,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    names = {line.split()[0] for line in done.stdout.splitlines()}
-    assert {"_pool", "_attend"} <= names
-    assert "_best_of_tile" not in names
+    args = {"model": folder, "max_num_batched_tokens": 256, "max_num_seqs": 8}
+    assert "_best_of_tile" not in compile_engine(capability, args, {"_pool", "_attend"})
 
 
 def test_ranks_share_an_encoder_by_tensors_and_stages(classifier):

@@ -7,7 +7,7 @@ GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 VOCAB = 320
 EOS = 2
 
-_DECODER = {
+DECODER = {
     "vocab_size": VOCAB,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -19,7 +19,7 @@ _DECODER = {
 
 
 def _llama(**rope):
-    return "llama", _DECODER | {"rope_parameters": {"rope_theta": 5000.0, **rope}}
+    return "llama", DECODER | {"rope_parameters": {"rope_theta": 5000.0, **rope}}
 
 
 FAMILIES = {
@@ -49,13 +49,13 @@ FAMILIES = {
         mscale=1.5,
         mscale_all_dim=0.5,
     ),
-    "llama-biased": ("llama", _DECODER | {"attention_bias": True, "mlp_bias": True}),
-    "qwen2": ("qwen2", _DECODER | {"tie_word_embeddings": True}),
-    "qwen3": ("qwen3", _DECODER | {"head_dim": 32}),
-    "mistral": ("mistral", _DECODER | {"sliding_window": None, "num_key_value_heads": 1}),
+    "llama-biased": ("llama", DECODER | {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("qwen2", DECODER | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", DECODER | {"head_dim": 32}),
+    "mistral": ("mistral", DECODER | {"sliding_window": None, "num_key_value_heads": 1}),
     "granite": (
         "granite",
-        _DECODER
+        DECODER
         | {
             "embedding_multiplier": 3.0,
             "attention_multiplier": 0.125,
@@ -70,9 +70,9 @@ FAMILIES = {
     ),
 }
 
-_QWEN3_MOE = _DECODER | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+_QWEN3_MOE = DECODER | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
 MOE_FAMILIES = {
-    "mixtral": ("mixtral", _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "mixtral": ("mixtral", DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen3-moe": ("qwen3_moe", _QWEN3_MOE | {"head_dim": 32, "norm_topk_prob": True}),
     "qwen3-moe-mixed": (  # only layer 1 has experts
         "qwen3_moe",

@@ -1,11 +1,14 @@
 """Compiles an engine's kernels for a GPU that is not there, as its start-up would.
 
-Run as `python -m tests.support.offline_compile CAPABILITY ENGINE_ARGS_JSON`, without
-TRITON_INTERPRET. Prints one line for each variant: its name and its bytes of shared memory.
+Tests call `compile_engine` or `compile_offline`, which run such a script in a process of its own,
+since the tests' Triton only interprets.
 """
 
 import json
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import msgspec
 import torch
@@ -24,6 +27,35 @@ from hotloop.worker.runners import make_runner
 from hotloop.worker.worker import Worker
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+
+
+def compile_offline(module, capability, *arguments, expected=()):
+    """Check that the `expected` kernels are among those that compile, and that all fit the chip.
+
+    The module prints a line for each variant: its name, its bytes of shared memory, and anything
+    else. Returns the words of each line.
+    """
+    done = subprocess.run(
+        [sys.executable, "-m", module, *map(str, (capability, *arguments))],
+        env={key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    variants = [line.split() for line in done.stdout.splitlines()]
+    missing = set(expected) - {name for name, *_ in variants}
+    assert not missing, f"{missing} were not compiled"
+    for name, shared, *_ in variants:
+        assert int(shared) <= SHARED_BYTES[capability], f"{name} takes {shared} bytes"
+    assert variants
+    return variants
+
+
+def compile_engine(capability, engine_args, expected=()):
+    """As `compile_offline`, for all that an engine compiles. Returns the kernels' names."""
+    variants = compile_offline(__name__, capability, json.dumps(engine_args), expected=expected)
+    return {name for name, _ in variants}
 
 
 class AbsentGPU:

@@ -3,21 +3,9 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.checkpoints import EOS, VOCAB, randomize
+from tests.support.checkpoints import DECODER, EOS, randomize
 
-_DECODER = {
-    "vocab_size": VOCAB,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "sliding_window": 22,
-    "bos_token_id": 1,
-    "eos_token_id": EOS,
-    "pad_token_id": 0,
-}
+_WINDOWED = {"sliding_window": 22, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
 _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24}
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -62,7 +50,7 @@ FAMILIES = {
 
 
 def settings_of(family, **overrides):
-    return _DECODER | FAMILIES[family][1] | overrides
+    return DECODER | _WINDOWED | FAMILIES[family][1] | overrides
 
 
 def save(folder, family, **overrides):

@@ -1,17 +1,11 @@
 """Gemma and Phi-3 with the engine's other features, and on the GPU's path."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from tests.engine.support import assert_greedy, generate, random_ids, start
 from tests.lora.support import PRODUCTS, Shelf
 from tests.parallel.support import split
-from tests.support.offline_compile import SHARED_BYTES
+from tests.support.offline_compile import compile_engine
 from tests.support.replay import triton_path
 from tests.support.triton_device import ON_GPU
 from tests.windows.support import FULL, SLIDING, reference_of, save
@@ -93,14 +87,4 @@ def test_kernels_compile_and_fit_shared_memory(family, head, capability, tmp_pat
     if family == "phi3":
         sizes["rope_parameters"] = {"rope_type": "default", "partial_rotary_factor": 0.75}
     args = {"model": save(tmp_path, family, **sizes), "max_num_batched_tokens": 256}
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.support.offline_compile", str(capability), json.dumps(args)],
-        env={key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    variants = [line.split() for line in done.stdout.splitlines()]
-    assert {name for name, _ in variants} >= {"_attend", "_add_norm", "_rope_and_cache"}
-    assert max(int(shared) for _, shared in variants) <= SHARED_BYTES[capability]
+    compile_engine(capability, args, {"_attend", "_add_norm", "_rope_and_cache"})
