@@ -13,7 +13,7 @@ from bench.trial import Trial
 
 SETTINGS = {
     "hotloop": {"enforce_eager": True},  # a graph would replay without the Python that counts
-    "vllm": {"enable_return_routed_experts": True},
+    "vllm": {"enable_return_routed_experts": True, "enforce_eager": True},
 }
 """Counting slows an engine down, so it has a start of its own."""
 

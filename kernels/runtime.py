@@ -120,13 +120,15 @@ def compile_only() -> Iterator[list[Any]]:
 def load(kernels: list[Any], device: torch.device) -> None:
     """Load compiled kernels now rather than at their first launch, which may run a C compiler."""
 
-    def load_one(kernel: Any) -> None:
-        with torch.cuda.device(device):
-            torch.cuda.current_stream().query()  # gives this thread the device's context
-            _ = kernel.run
-
+    launcher, distinct = triton.runtime.driver.active.launcher_cls, set(kernels)
+    # These launchers only fill the cache on disk. Triton 3.6 imports each under the same module
+    # name, so a thread can be handed another's.
     with ThreadPoolExecutor(_threads()) as pool:
-        list(pool.map(load_one, set(kernels)))
+        list(pool.map(lambda kernel: launcher(kernel.src, kernel.metadata), distinct))
+    with torch.cuda.device(device):
+        torch.cuda.current_stream().query()  # gives this thread the device's context
+        for kernel in distinct:
+            _ = kernel.run
 
 
 def _threads() -> int:

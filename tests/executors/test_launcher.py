@@ -21,7 +21,8 @@ def torchrun(processes, model, folder, device="cpu", timeout=250):
         meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
     command = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *meeting]
     script = ["-m", "tests.executors.colocated", model, folder, device]
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path}
     done = python(*command, *script, env=variables, timeout=timeout)
     assert done.returncode == 0, done.stderr[-5000:]
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(processes)]

@@ -67,13 +67,15 @@ def test_float32_equals_transformers(tmp_path):
     assert error.quantile(0.99) < 1e-3
 
 
-def test_fp8_experts_stay_near_float32(tmp_path):
+def test_fp8_experts_are_as_close_to_float32_as_their_torch_version(tmp_path):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8")
     folder = checkpoint(tmp_path, "qwen3-moe")
-    results = run(folder, 12, quantization="fp8")
-    error = (reported(results) - of_chosen(reference(folder, torch.float32), results)).abs()
-    assert error.mean() < 0.3  # the torch versions reach 0.19, with changed routes
+    exact, errors = reference(folder, torch.float32), {}
+    for device, count in (("cuda", 12), ("cpu", 4)):
+        results = run(folder, count, quantization="fp8", device=device, block_size=64)
+        errors[device] = (reported(results) - of_chosen(exact, results)).abs().mean()
+    assert 0.01 < errors["cuda"] <= 1.3 * errors["cpu"]
 
 
 @pytest.mark.parametrize("quantization", [None, "fp8"])
