@@ -48,8 +48,8 @@ class AsyncLLM(Frontend, Awaiting):
     ) -> None:
         super().__init__(engine_args, stat_loggers=stat_loggers)
         self._streaming = Labels()
-        self._checking: dict[object, str] = {}
-        """The ids of requests whose grammars are being checked, unless they have been aborted."""
+        self._checking: dict[str, set[object]] = {}
+        """By id, the requests whose grammars are being checked, unless they have been aborted."""
         self._driver = LoopDriver(self._session)
         self._close_driver = weakref.finalize(self, self._driver.close)
 
@@ -122,7 +122,8 @@ class AsyncLLM(Frontend, Awaiting):
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End every stream with one of these ids, with `finish_reason="abort"`."""
         ids = {request_id} if isinstance(request_id, str) else set(request_id)
-        self._checking = {key: id_ for key, id_ in self._checking.items() if id_ not in ids}
+        for id_ in ids:
+            self._checking.pop(id_, None)
         if requests := self._streaming.find(ids):
             self._driver.attach()
             self._abort(requests)
@@ -163,11 +164,14 @@ class AsyncLLM(Frontend, Awaiting):
 
         if getattr(params, "structured_outputs", None) is None and not has_media(prompt):
             return *read(), False
-        self._checking[key := object()] = str(id_)
+        namesakes = self._checking.setdefault(label := str(id_), set())
+        namesakes.add(key := object())
         try:  # a new grammar or an image takes long enough to delay other streams
-            return *await asyncio.to_thread(read), key not in self._checking
+            return *await asyncio.to_thread(read), self._checking.get(label) is not namesakes
         finally:
-            self._checking.pop(key, None)
+            namesakes.remove(key)
+            if not namesakes and self._checking.get(label) is namesakes:
+                del self._checking[label]
 
     @contextlib.contextmanager
     def _submitted(self, request: Request) -> Iterator[asyncio.Event]:
