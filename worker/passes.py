@@ -73,6 +73,7 @@ class Pass:
             "slots": (len(config.kv_groups), tokens),
         }
         target, fixed = runtime.target_of(device), config.batch_invariant
+        # Of the groups that have one layout, only the first plans its work.
         planners = {
             layouts.index(x): WorkPlanner(x, target, fixed, decode) for x in layouts if target
         }
@@ -86,16 +87,18 @@ class Pass:
         sizes = [group.block_size for group in config.kv_groups]
         self._block_sizes = torch.tensor(sizes, device=device).int()
         blocks = tables["block_tables"] if block_tables is None else block_tables
-        firsts = {
-            group: TritonAttention(planner, blocks[group], tables, tables[f"work {group}"], config)
-            for group, planner in planners.items()
-        }
-        self.backends: list[AttentionBackend] = [
-            firsts.get(group) or SameWork(firsts[layouts.index(layout)], blocks[group])
-            if target
-            else TorchAttention(layout, blocks[group])
-            for group, layout in enumerate(layouts)
-        ]
+        self.backends: list[AttentionBackend] = []
+        """One for each KV group."""
+        planning: dict[int, TritonAttention] = {}
+        for group, layout in enumerate(layouts):
+            if not target:
+                self.backends.append(TorchAttention(layout, blocks[group]))
+            elif group in planners:
+                planner, lists = planners[group], tables[f"work {group}"]
+                planning[group] = TritonAttention(planner, blocks[group], tables, lists, config)
+                self.backends.append(planning[group])
+            else:
+                self.backends.append(SameWork(planning[layouts.index(layout)], blocks[group]))
 
     def graph_size(self, count: int) -> int | None:
         """The size that a batch of `count` is padded to, if a graph is large enough."""
@@ -128,6 +131,7 @@ class Pass:
         real, count = int(counts.sum()), len(rows)
         padded = self.shared_graph_size(pace) if pace else self.graph_size(real)
         tokens = padded or real or 1
+        # For each entry its row, its first token in the batch and its count, and then the padding.
         layout = np.empty((count + 1, 3), np.int32)
         layout[:count, 0], layout[:count, 1], layout[:count, 2] = rows, firsts, counts
         layout[count] = (-1, real, tokens - real)

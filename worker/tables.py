@@ -1,6 +1,7 @@
 """int32 tables on the device, and the one upload a step that changes them."""
 
 import math
+import operator
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ class Tables:
 
     def write(self, table: Tensor, index: tuple[int, ...], values: np.ndarray | list[int]) -> None:
         """Queue `values` to be laid down from `table[index]` on. Writes must not overlap."""
-        offset = sum(i * stride for i, stride in zip(index, table.stride(), strict=False))
+        offset = sum(map(operator.mul, index, table.stride()))
         self._destinations.append((table.data_ptr() - self._memory.data_ptr()) // 4 + offset)
         self._values.append(np.asarray(values, dtype=np.int32).ravel())
 
@@ -43,7 +44,7 @@ class Tables:
         """Apply the queued writes, in stream order, without waiting for the device."""
         count = len(self._values)
         header: list[int] = []
-        end = 6 * count
+        end = 6 * count  # the header has three int64 for each write: where to, where from, how many
         for destination, values in zip(self._destinations, self._values, strict=True):
             header += (destination, end, len(values))
             end += len(values)
