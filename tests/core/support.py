@@ -1,5 +1,6 @@
 """A model of the device that notices every misuse of its memory, and a core that runs on it."""
 
+import functools
 import itertools
 import random
 from collections import Counter, defaultdict
@@ -34,7 +35,13 @@ FAILING_SEED = 999
 
 def digests(tokens):
     """One number for each prefix, which stands for the KV of that prefix's last token."""
-    return list(itertools.accumulate(tokens, lambda *pair: hash(pair), initial=0))[1:]
+    return _digests(tuple(tokens))
+
+
+@functools.lru_cache(1024)  # a step asks for each row's three times, and the reference again
+def _digests(tokens):
+    digest = 0
+    return [digest := hash((digest, token)) for token in tokens]
 
 
 def next_token(tokens, seed):
@@ -168,14 +175,16 @@ class FakeDevice:
 
     def _contents(self, row, start, reading=False):
         """The slots that a row's tokens from `start` on write, or else read."""
-        state = self.rows[row]
-        prefixes = digests(state.tokens[: state.computed])
+        state, table, contents = self.rows[row], self.tables[row], []
+        prefixes, salt = digests(state.tokens[: state.computed]), SALTS[state.seed % 3]
         for number, group in enumerate(self.config.kv_groups):
             oldest = max(start - group.window + 1, 0) if group.window else 0
-            for position in range(oldest if reading else start, state.computed):
-                index, offset = divmod(position, group.block_size)
-                content = (number, self.weights, SALTS[state.seed % 3], prefixes[position])
-                yield (self.tables[row][number, index], offset), content
+            size, origin = group.block_size, (number, self.weights, salt)
+            contents += [
+                ((table[number, at // size], at % size), (origin, prefixes[at]))
+                for at in range(oldest if reading else start, state.computed)
+            ]
+        return contents
 
 
 class Harness:
