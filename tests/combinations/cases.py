@@ -14,6 +14,8 @@ GRAMMARS = [
     {"choice": ["ab12", "abcabc", "é"]},
     {"json": {"type": "array", "items": {"enum": [12, "ab", None]}, "minItems": 3}},
 ]
+ITSELF = "itself"
+"""The model as its own drafter. Every draft is then right, unless the drafter's KV is wrong."""
 _ABC = [67, 68, 69]
 """The ids of a, b and c. Among so few tokens, even a random drafter is often right."""
 
@@ -106,6 +108,8 @@ def _settings(rng, on, scale, groups):
         tokens = rng.choice([4 * block + scale.context, 40 * scale.context])
         settings["kv_offloading_size"] = tokens * scale.token_bytes / 2**30
     if method := on["speculation"]:
+        if method == "draft_model" and not (on["lora"] or on["grammars"]):
+            method = ITSELF
         settings["speculative_config"] = {
             "model": rng.choice(scale.networks) if method == "hidden_states" else method,
             "num_speculative_tokens": rng.choice(scale.drafts),

@@ -8,6 +8,7 @@ from tests.client.support import assert_idle, core_of
 from tests.combinations.cases import Request
 
 _COUNTERS = {
+    "drafts": "spec_decode_num_draft_tokens",
     "accepted drafts": "spec_decode_num_accepted_tokens",
     "tokens from the host": "external_prefix_cache_hits",
     "failed loads": "kv_load_failures",

@@ -12,6 +12,7 @@ from hotloop.core.executor.base import Owner
 from hotloop.protocol.messages import PROTOCOL_VERSION, Call, Hello, Outputs, Ready, Reply
 from hotloop.protocol.supervision import Order, ReplicaStatus, Status
 from hotloop.worker.live.host_memory import HostRegion
+from tests.combinations.cases import ITSELF
 from tests.support.ranks import thread_ranks
 
 _CLIENT = b"test"
@@ -71,7 +72,9 @@ def in_processes(case, models, **changes):
     settings = case.settings | changes
     if (drafting := settings.get("speculative_config")) and drafting["model"] != "ngram":
         name = drafting["model"]
-        folder = models.path(name if name == "draft_model" else f"{name}/drafter")
+        folder = models.path(
+            {ITSELF: case.layout, "draft_model": name}.get(name, f"{name}/drafter")
+        )
         settings["speculative_config"] = drafting | {"model": folder}
     return LLMEngine(EngineArgs(models.path(case.layout), **settings))
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from tests.combinations import engines
-from tests.combinations.cases import draw
+from tests.combinations.cases import ITSELF, draw
 from tests.combinations.checks import ROUNDING, assert_plain, errors_against_transformers
 from tests.combinations.driver import Driver, Result
 from tests.combinations.features import CALM, CHOICES, REFUSED, ROUND, chosen_seeds, features_of
@@ -37,6 +37,8 @@ def check(models):
             played = Driver(engine, case, models).play()
         with engines.plain_for(case, models, played.context, device="cpu") as llm:
             assert_plain(played.results, llm, models)
+        if case.settings.get("speculative_config", {}).get("model") == ITSELF:
+            assert played.effects["accepted drafts"] == played.effects["drafts"]
         return played.effects
 
     return check
