@@ -34,7 +34,9 @@ def matmul_few(x: Rows, weight: Weight, out: Tensor, add: bool, tiles: FewTiles)
     tokens, inputs = x.values.shape
     blocks = weight.block_scaled
     assert tiles.inputs == SCALE_BLOCK or not blocks
-    span = runtime.ceil_div(inputs, tiles.parts * tiles.inputs) * tiles.inputs
+    steps = runtime.ceil_div(inputs, tiles.parts * tiles.inputs)
+    # Triton starts a lone step's sum from the bias or the residual, which rounds differently.
+    span = max(steps, 1 + weight.fixed_order) * tiles.inputs
     size = weight.values.element_size()
     aligned = span * tiles.parts == inputs
     token_tiles = runtime.ceil_div(tokens, tiles.tokens)
