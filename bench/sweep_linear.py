@@ -111,7 +111,7 @@ class LinearSweep:
             found += [ManyTiles(128, 256, k, stages, 8) for stages in (3, 4)]
             found += [ManyTiles(128, 128, k, 5, 8), ManyTiles(128, 128, k, 5, 4)]
             found += [ManyTiles(64, 128, k, 8, 4), ManyTiles(64, 128, 2 * k, 4, 4)]
-            found += [ManyTiles(64, 256, k, 5, 4), ManyTiles(256, 128, k, 4, 8)]
+            found += [ManyTiles(64, 256, k, 5, 4)]
         if tokens > 1 and not self.fp8:
             found.append(None)
         return list(dict.fromkeys(found))

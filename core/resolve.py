@@ -30,8 +30,7 @@ _GRAPH_SIZES = (
     *(1, 2, 4),
     *range(8, 64, 8),
     *range(64, 256, 16),
-    *range(256, 512, 32),
-    *range(512, 1024, 64),
+    *range(256, 1024, 64),  # cuBLAS is no faster at the sizes between
     *range(1024, 2049, 128),
 )
 

@@ -1,6 +1,6 @@
 """Chooses a matrix kernel and its tiles from the shapes alone, so that nothing is tuned at start.
 
-A choice depends on the token count only through the next power of two, which keeps the variants
+A choice depends on the token count only through its `bucket`, which keeps the variants
 few and lets start-up compile them all. The rules come from `python -m bench.sweep` on an H100.
 """
 
@@ -24,25 +24,34 @@ _FEW_OUTPUTS = 64
 class Product(NamedTuple):
     tokens: int
     """Rounded up to a power of two."""
+    bucket: int
     width: int
     inputs: int
     itemsize: int
     out_itemsize: int
     gated: bool
+    biased: bool
     block_scaled: bool
     fixed_order: bool
     may_split: bool
+
+
+def bucket(tokens: int) -> int:
+    """A power of two, or a multiple of 64 among the sizes that large decode batches have."""
+    return ceil_div(tokens, 64) * 64 if 128 < tokens <= 512 else power_of_two(tokens)
 
 
 def choose(tokens: int, weight: Weight, dtype: torch.dtype, adds: bool, target: Target) -> Tiles:
     """dtype: the result's. adds: whether the result goes into the residual stream."""
     product = Product(
         power_of_two(tokens),
+        bucket(tokens),
         weight.width,
         weight.values.shape[1],
         weight.values.element_size(),
         dtype.itemsize,
         weight.gated,
+        weight.bias is not None,
         weight.block_scaled,
         weight.fixed_order,
         may_split=adds and weight.bias is None and not weight.fixed_order,
@@ -69,9 +78,22 @@ def _choose(product: Product, target: Target) -> Tiles:
     many = _many(product, target)
     if ours_only:
         return many
-    # Fusing SwiGLU pays, unless a last, part-filled wave of long tiles would waste more than that.
-    waves = _tile_count(product, many.tokens, many.outputs) / target.multiprocessors
-    return many if product.gated and not (2 < waves < 8 and product.inputs > 2048) else None
+    if not product.gated:
+        return None
+    return _long_gated(product, many, target) if product.inputs > 2048 else many
+
+
+def _long_gated(product: Product, tall: ManyTiles, target: Target) -> ManyTiles | None:
+    """Fusing SwiGLU pays, unless a last, part-filled wave of long tiles wastes more than that."""
+    waves = _tile_count(product, tall.tokens, tall.outputs) / target.multiprocessors
+    # These two fill shared memory, in which a bias would need room as well.
+    if tall.outputs == 256 and target.shared_bytes >= 227 * 1024 and not product.biased:
+        short_waves = waves * 2 * product.bucket / product.tokens
+        if product.bucket % 128 and (short_waves < 3 or short_waves % 1 > 0.9):
+            return tall._replace(tokens=64, stages=5, warps=4)  # a tall tile would be half empty
+        if waves <= 2:
+            return tall._replace(stages=4)  # reading the weights is still the limit
+    return None if 2 < waves < 8 else tall
 
 
 def _matvec(product: Product) -> MatvecTiles:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from hotloop.kernels import runtime
+from hotloop.kernels import linear_tiles, runtime
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.params import TokenParams
 from hotloop.protocol.plan import BlockWrite, Join, PromptScore, StepPlan
@@ -60,7 +60,7 @@ def run(runner: Runner, plan: StepPlan) -> None:
 def compile_kernels(runner: Runner) -> list[object]:
     """Compile, in parallel, every variant that a step can launch. No Triton kernel runs.
 
-    Variants depend on a count only through the next power of two, so those are all to try.
+    Variants depend on a count only through its bucket, so one count from each is enough.
     """
     config, inputs = runner.config, runner.inputs
     # Torch's own kernels do run here, and take their indices from these tables.
@@ -68,8 +68,8 @@ def compile_kernels(runner: Runner) -> list[object]:
         inputs.tables[name].zero_()
     with runtime.compile_only() as compiled:
         inputs.stage(made_up_step(config, [1]))
-        runner.exercise_sampling(_powers_of_two(SLICE))
-        runner.exercise(_powers_of_two(config.max_num_batched_tokens))
+        runner.exercise_sampling(_buckets(SLICE))
+        runner.exercise(_buckets(config.max_num_batched_tokens))
         if runner.encoder:
             runner.encoder.compile()
     return compiled
@@ -89,5 +89,8 @@ def peak_bytes(runner: Runner) -> int:
     return torch.cuda.max_memory_reserved(device) - before
 
 
-def _powers_of_two(limit: int) -> list[int]:
-    return [min(1 << bits, limit) for bits in range((limit - 1).bit_length() + 1)]
+def _buckets(limit: int) -> list[int]:
+    sizes = [1]
+    while sizes[-1] < limit:
+        sizes.append(min(linear_tiles.bucket(sizes[-1] + 1), limit))
+    return sizes

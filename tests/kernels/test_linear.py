@@ -102,15 +102,26 @@ def test_chosen_tiles_match_torch_at_every_batch_size(scale_rows, fused):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scale_rows", [0, 1, 16])
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_tiles_for_a_long_gated_product_match_torch(bias):
+    weight = make_weight(14336, 4096, torch.bfloat16, True, bias)
+    for tokens in (128, 144, 256, 320, 400, 512):
+        x = normal(tokens, 4096, dtype=torch.bfloat16)
+        expected = linear_torch(Stream(x), weight, None, None, x.dtype)
+        assert_near(linear(Stream(x), weight), expected, 2e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("inputs", "scale_rows"), [(96, 0), (2048, 0), (2048, 1), (2048, 16)])
 @pytest.mark.parametrize("fused", ["gate+bias", "residual", "float32"])
-def test_fixed_order_gives_a_row_the_same_bits_in_any_batch(scale_rows, fused):
+def test_fixed_order_gives_a_row_the_same_bits_in_any_batch(inputs, scale_rows, fused):
     dtype, options = torch.bfloat16, ("gate" in fused, "bias" in fused, scale_rows)
-    weight = make_weight(2048, 2048, dtype, *options, fixed_order=True)
-    x, norm = normal(3000, 2048, dtype=dtype), make_norm(2048, dtype)
+    weight = make_weight(2048, inputs, dtype, *options, fixed_order=True)
+    x, norm = normal(3000, inputs, dtype=dtype), make_norm(inputs, dtype)
+    residual = normal(3000, 2048, dtype=dtype)
 
     def last(tokens):
-        into = Stream(x[-tokens:].clone()) if fused == "residual" else None
+        into = Stream(residual[-tokens:].clone()) if fused == "residual" else None
         kind = torch.float32 if fused == "float32" else None
         return linear(Stream(x[-tokens:]), weight, norm, into, kind)
 
