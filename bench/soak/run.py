@@ -1,10 +1,11 @@
 """Rounds of requests, with kills in the early ones and a look at the server after each."""
 
 import asyncio
+import contextlib
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 import psutil  # type: ignore[import-untyped]
@@ -12,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from bench.soak import watch
 from bench.soak.callers import PATIENCE_SECONDS, Callers
-from bench.tiny import CORE, Server, children
+from bench.tiny import CORE, FRONTEND, Server, children
 
 T = TypeVar("T")
 
@@ -46,8 +47,11 @@ class Soak:
                     await self._outage(due[serial])
 
         await self._callers.learn()
-        for start, end in zip([0, *self._ends], self._ends, strict=False):
-            await self._callers.send(range(start, end), before)
+        self._callers.hang_up()
+        for turn, (start, end) in enumerate(zip([0, *self._ends], self._ends, strict=False)):
+            is_warming = end <= WARMING_SHARE * self._requests
+            with self._one_frontend(turn) if is_warming else contextlib.nullcontext():
+                await self._callers.send(range(start, end), before)
             await self._look(end)
         if (restarts := self.totals["engine_restarts_total"]) != self.kills:
             self.misses.append(f"the core restarted {restarts:g} times for {self.kills} kills")
@@ -59,6 +63,17 @@ class Soak:
             counted = [each for each in readings if each.requests >= share * self._requests]
             courses.append(watch.Course(name, counted))
         return courses
+
+    @contextlib.contextmanager
+    def _one_frontend(self, turn: int) -> Iterator[None]:
+        """Chance decides which one accepts a connection, so each is made to meet the full load."""
+        frontends = sorted(children(self._server.process, FRONTEND), key=lambda each: each.pid)
+        with contextlib.ExitStack() as resuming:
+            for index, frontend in enumerate(frontends):
+                if index != turn % len(frontends):
+                    resuming.callback(frontend.resume)
+                    frontend.suspend()
+            yield
 
     async def _outage(self, index: int) -> None:
         """Of every three, one also kills the next core as it loads, and one as it gets to work."""
