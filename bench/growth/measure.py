@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import os
 import re
+import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,7 +69,7 @@ def compare(cases: list[Case], processes: Processes) -> list[Row]:
     """All the small runs come first, since they would fit in memory that a large one had freed."""
     for case in cases:
         case.run(max(case.usual // FACTOR, 1))  # imports, and fills caches
-    smalls = [_cost(case, 1, processes) for case in cases]
+    smalls = [_usual_cost(case, processes) for case in cases]
     rows = []
     for case, small in zip(cases, smalls, strict=True):
         large = _cost(case, FACTOR, processes)
@@ -80,6 +82,18 @@ def compare(cases: list[Case], processes: Processes) -> list[Row]:
             large = _with_times(large, _cost(case, FACTOR, processes))
         rows += found
     return rows
+
+
+def _usual_cost(case: Case, processes: Processes) -> dict[str, Cost]:
+    """So small a run may fit in freed memory too. In this process, allocations can be counted."""
+    costs = _cost(case, 1, processes)
+    for name in (name for name, each in processes.items() if each.pid == os.getpid()):
+        tracemalloc.start()
+        case.run(case.usual)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        costs[name] = Cost(costs[name].seconds, max(costs[name].memory, peak))
+    return costs
 
 
 def _with_times(first: dict[str, Cost], again: dict[str, Cost]) -> dict[str, Cost]:

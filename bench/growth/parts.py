@@ -46,7 +46,7 @@ def parts(scale: float) -> Group:
             case("core", "prompts", 10_000, lambda n: _run_core(n, 16, 4)),
             case("core", "prompt_length", 10_000, lambda n: _run_core(32, n, 4)),
             case("core", "output_length", 3000, lambda n: _run_core(8, 16, n)),
-            case("core, aborts after a crash", "prompts", 2000, _abort_suspects),
+            case("core, aborts after a crash", "prompts", 5000, _abort_suspects),
             case("core, trickle after a burst", "prompts", 10_000, _trickle),
             case("parser, whitespace", "output_length", 3000, lambda n: _parse(["\n"] * n)),
             case("parser, streamed calls", "output_length", 10_000, partial(_parse_calls, 4)),

@@ -21,6 +21,7 @@ def test_every_case_runs(group):
 
 def test_quadratic_time_and_memory_are_misses_unless_the_work_is_quadratic(monkeypatch):
     spent = []
+    monkeypatch.setattr(measure.gc, "collect", lambda: 0)  # slow among the test session's objects
     monkeypatch.setattr(measure, "cpu_seconds", lambda process: sum(spent))
     cases = [
         Case("linear", "prompts", 1, spent.append),
