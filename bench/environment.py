@@ -98,7 +98,8 @@ class Environment:
         self._marker(settings).touch()
 
     def _marker(self, settings: Mapping[str, Any]) -> Path:
-        no_effect = ("load_format", "skip_tokenizer_init")
+        no_effect: tuple[str, ...] = ("load_format", "skip_tokenizer_init")
+        no_effect += ("gpu_memory_utilization", "kv_cache_memory_bytes")
         compiled = {name: value for name, value in settings.items() if name not in no_effect}
         digest = hashlib.sha256(json.dumps(compiled, sort_keys=True).encode()).hexdigest()
         return self.cache / f"started-{digest[:16]}"

@@ -76,6 +76,7 @@ def linear_triton(
     dtype: torch.dtype,
     tiles: linear_tiles.Tiles,
 ) -> Tensor:
+    # The one-token kernel takes its input unquantized, and applies a plain RMSNorm itself.
     single = isinstance(tiles, MatvecTiles)
     quantize = weight.scales is not None and not single
     rows = Rows(x.values)
@@ -85,6 +86,7 @@ def linear_triton(
     if tiles is None:
         return _cublas(rows.values, weight, into, dtype)
 
+    # A split product, or one that has a norm of its own to pass, is left for the next `add_norm`.
     shape, add = (x.values.shape[0], weight.width), into is not None and not into.pending_norm
     if isinstance(tiles, FewTiles) and tiles.parts > 1:
         assert into and into.pending is None

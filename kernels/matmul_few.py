@@ -32,19 +32,17 @@ class FewTiles(NamedTuple):
 def matmul_few(x: Rows, weight: Weight, out: Tensor, add: bool, tiles: FewTiles) -> None:
     """Writes out [tokens, width] or adds to it; when split, writes [parts, tokens, width]."""
     tokens, inputs = x.values.shape
-    blocks = weight.block_scaled
-    assert tiles.inputs == SCALE_BLOCK or not blocks
+    assert tiles.inputs == SCALE_BLOCK or not weight.block_scaled
     steps = runtime.ceil_div(inputs, tiles.parts * tiles.inputs)
     # Triton starts a lone step's sum from the bias or the residual, which rounds differently.
     span = max(steps, 1 + weight.fixed_order) * tiles.inputs
-    size = weight.values.element_size()
     aligned = span * tiles.parts == inputs
-    token_tiles = runtime.ceil_div(tokens, tiles.tokens)
+    grid = (runtime.ceil_div(tokens, tiles.tokens), runtime.ceil_div(weight.width, tiles.outputs))
     runtime.launch(
         _matmul_few,
-        (token_tiles, runtime.ceil_div(weight.width, tiles.outputs), tiles.parts),
+        (*grid, tiles.parts),
         *(x.values, x.scales, weight.values),
-        *((None, weight.scales) if blocks else (weight.scales, None)),
+        *((None, weight.scales) if weight.block_scaled else (weight.scales, None)),
         *(weight.bias, out, tokens),
         N=weight.width,
         K=inputs,
@@ -53,7 +51,7 @@ def matmul_few(x: Rows, weight: Weight, out: Tensor, add: bool, tiles: FewTiles)
         GATED=weight.gated,
         GELU=weight.gelu,
         ADD=add,
-        PREFETCH=min(tiles.prefetch, span * size) if aligned else 0,
+        PREFETCH=min(tiles.prefetch, span * weight.values.itemsize) if aligned else 0,
         TILE_M=tiles.tokens,
         TILE_N=tiles.outputs,
         TILE_K=tiles.inputs,
