@@ -1,14 +1,18 @@
-"""The manual holds together: its links resolve, and it names every argument, flag and route."""
+"""The manual holds: its links resolve, its reference is whole, and its model family runs."""
 
 import dataclasses
 import re
 from pathlib import Path
 
 import pytest
+from transformers import ArceeConfig, ArceeForCausalLM
 
 from hotloop import EngineArgs
 from hotloop.client.cli.serve import FLAGS
 from hotloop.client.server.web.routes import ADMIN_ROUTES, ROUTES
+from hotloop.worker.models import FAMILIES
+from tests.engine.support import assert_runs_like
+from tests.support.checkpoints import VOCAB, randomize
 
 ROOT = Path(__file__).resolve().parent.parent
 DOCS = ROOT / "docs"
@@ -54,3 +58,18 @@ def test_every_link_and_anchor_resolves(page):
 def test_the_reference_names_everything(pages, names):
     code = [span for page in pages for span in re.findall(r"`([^`]*)`", prose(DOCS / page))]
     assert set(names) - set(" ".join(code).split()) == set()
+
+
+def test_the_family_that_the_manual_adds_equals_transformers(tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "models.md").read_text(), flags=re.DOTALL)
+    (code,) = [block for block in blocks if "class Arcee" in block]
+    names = {}
+    exec(code, names)
+    monkeypatch.setitem(FAMILIES, "arcee", names["Arcee"])
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    config = ArceeConfig(
+        vocab_size=VOCAB, num_hidden_layers=2, bos_token_id=1, eos_token_id=2, **sizes
+    )
+    reference = randomize(ArceeForCausalLM(config), config.hidden_size)
+    reference.save_pretrained(tmp_path)
+    assert_runs_like(reference, str(tmp_path), model_impl="hotloop")
