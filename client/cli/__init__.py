@@ -1,6 +1,7 @@
 """The `hotloop` command."""
 
 import argparse
+import difflib
 import os
 import re
 import sys
@@ -24,6 +25,15 @@ _COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+    def parse_command(self, argv: list[str]) -> argparse.Namespace:
+        options, unknown = self.parse_known_intermixed_args(argv)
+        if unknown:
+            flags = (word.partition("=")[0] for word in unknown if word.startswith("--"))
+            near = difflib.get_close_matches(next(flags, ""), self._option_string_actions, 1, 0.8)
+            hint = f"; the nearest flag is {near[0]}" if near else ""
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        return options
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,7 +69,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         command.set_defaults(run=module.run)
     if argv and argv[0] in _COMMANDS:
         # Lets prompts follow flags, which argparse cannot do through a parent parser.
-        return commands.choices[argv[0]].parse_intermixed_args(_with_dashes(argv[1:]))
+        return commands.choices[argv[0]].parse_command(_with_dashes(argv[1:]))
     return parser.parse_args(argv)
 
 
