@@ -123,3 +123,16 @@ def test_the_version_is_the_packages(capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["--version"])
     assert capsys.readouterr().out == hotloop.__version__ + "\n"
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ("--max-model-length=9", "--max-model-length=9; the nearest flag is --max-model-len (see"),
+        ("--swap-space 4", "--swap-space 4 (see"),
+    ],
+)
+def test_an_unknown_flag_gets_a_suggestion_only_if_one_is_near(given, said, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["serve", "model", *given.split()])
+    assert said in capsys.readouterr().err
