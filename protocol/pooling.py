@@ -9,6 +9,7 @@ from hotloop.protocol.errors import InvalidRequestError
 
 Mode = Literal["CLS", "LAST", "MEAN", "MAX", "MEAN_SQRT_LEN", "WEIGHTED_MEAN"]
 Activation = Literal["identity", "normalize", "sigmoid", "softmax"]
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
 
 
 class PoolerConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -28,7 +29,7 @@ class Dense(msgspec.Struct, frozen=True):
     """One product of the head that follows pooling."""
 
     name: str
-    outputs: int
+    outputs: Size
     bias: bool = True
     tanh: bool = False
     folder: str | None = None
@@ -44,13 +45,13 @@ class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Of the result, before `dimensions`."""
     activation: Activation = "normalize"
     use_activation: bool = True
-    dimensions: int | None = None
-    allowed_dimensions: tuple[int, ...] | None = None
+    dimensions: Size | None = None
+    allowed_dimensions: tuple[Size, ...] | None = None
     labels: tuple[str, ...] = ()
     """Empty unless the model is a classifier."""
     causal: bool = True
     token_types: int = 1
-    max_seq_length: int | None = None
+    max_seq_length: Size | None = None
     lower_case: bool = False
     prompts: dict[str, str] = {}
     default_prompt_name: str | None = None

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from hotloop.protocol.args import EngineArgs, LoadFormat
@@ -49,8 +50,8 @@ _SAMPLING_DEFAULTS = {
 
 def locate(args: EngineArgs) -> tuple[Path, bool]:
     """The checkpoint's folder, with its JSON files in it, and whether it is from the Hub."""
-    folder = Path(args.model).expanduser()
-    if not folder.exists():
+    folder = Path(os.path.expanduser(args.model))
+    if not os.path.exists(folder):
         files = ["config.json", "generation_config.json", INDEX_FILE, _MANIFESTS, *pooling.FILES]
         return download(args, files, quiet=True), True
     if not folder.is_dir():
@@ -143,7 +144,9 @@ def check_loader_options(load_format: LoadFormat, options: dict[str, Any]) -> No
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
+        # From bytes, json detects a BOM and UTF-16.
+        content = json.loads(path.read_bytes(), parse_int=_integer)
+        msgspec.msgpack.encode(content)  # it goes to the clients, which a lone surrogate cannot
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -151,6 +154,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
     return content
+
+
+def _integer(digits: str) -> int | float:
+    """Some files say "no limit" with 31 digits, and messages hold only 64 bits."""
+    return int(digits) if abs(float(digits)) < 2**63 else float(digits)
 
 
 def read_index(folder: Path) -> dict[str, str] | None:

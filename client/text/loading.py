@@ -1,11 +1,15 @@
 """Loads the tokenizer that `AutoTokenizer` would choose, without importing torch as it does."""
 
+import contextlib
 import importlib
 import json
 import sys
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from hotloop.protocol.errors import CheckpointError
 
@@ -26,22 +30,56 @@ _DEFAULT_CLASS = {
 _ADVICE = "pass tokenizer=NAME_OR_FOLDER, or skip_tokenizer_init=True to work with token ids"
 
 
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[msgspec.Raw] | None = None
+    merges: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    continuing_subword_prefix: str | None = None
+
+
+class _Saved(msgspec.Struct):
+    model: _Model
+
+
 def load_pretrained(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     """A transformers tokenizer from a folder or the Hub. Only tokenizer files are fetched."""
-    try:
+    with blaming_files(name):
         _import_tokenizers_without_torch()
         kind = _choose_class(name, revision, trust_remote_code)
         remote = {"trust_remote_code": True} if kind.__name__ == "AutoTokenizer" else {}
+        if path := _find(name, revision, "tokenizer.json"):
+            _check_model(path)
         tokenizer = kind.from_pretrained(name, revision=revision, **remote)
-    except CheckpointError:
-        raise
-    except Exception as error:  # the tokenizers library raises plain Exception for a bad file
-        cause = " ".join(str(error).split())
-        raise CheckpointError(f"cannot load the tokenizer of {name!r}: {cause}") from error
     # Given no vocabulary file, some classes build a tokenizer of special tokens and say nothing.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise CheckpointError(f"{name!r} has no tokenizer vocabulary; {_ADVICE}")
     return tokenizer
+
+
+@contextlib.contextmanager
+def blaming_files(name: str) -> Iterator[None]:
+    """For a bad file the tokenizers library raises plain `Exception`, or panics, which is none."""
+    try:
+        yield
+    except BaseException as error:
+        is_theirs = isinstance(error, Exception) or type(error).__name__ == "PanicException"
+        if isinstance(error, CheckpointError) or not is_theirs:
+            raise
+        cause = " ".join(str(error).split())
+        raise CheckpointError(f"cannot load the tokenizer of {name!r}: {cause}") from error
+
+
+def _check_model(path: Path) -> None:
+    """For what the library would abort the process on."""
+    model = msgspec.json.decode(path.read_bytes(), type=_Saved).model
+    # It lists every unused id below the highest.
+    ids = model.vocab.values() if isinstance(model.vocab, dict) else ()
+    if max(ids, default=0) > len(ids) + 2**20:
+        raise CheckpointError(f"{path} has the id {max(ids)} among only {len(ids)} tokens")
+    # It cuts off the prefix's length unseen, even in the middle of a character.
+    if (prefix := model.continuing_subword_prefix) and len(model.merges):
+        for merge in msgspec.json.decode(model.merges, type=list[str | tuple[str, str]]):
+            if not (merge.split(" ") if isinstance(merge, str) else merge)[-1].startswith(prefix):
+                raise CheckpointError(f"{path}: the merge {merge!r} lacks the prefix {prefix!r}")
 
 
 def _choose_class(name: str, revision: str | None, trust_remote_code: bool) -> Any:

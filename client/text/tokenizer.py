@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from hotloop.client.text.chat import read_template
 from hotloop.client.text.detokenizer import Detokenizer
-from hotloop.client.text.loading import load_pretrained
+from hotloop.client.text.loading import blaming_files, load_pretrained
 from hotloop.client.text.pieces import Pieces
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import CheckpointError, ConfigError, InvalidRequestError
@@ -33,7 +33,8 @@ class Tokenizer:
         pretrained = load_pretrained(name, revision, args.trust_remote_code)
         if template is not None:
             pretrained.chat_template = template
-        return cls(pretrained)
+        with blaming_files(name):  # some faults show only once a text is encoded
+            return cls(pretrained)
 
     def encode(
         self, texts: list[str], add_special_tokens: bool = True, max_length: int | None = None

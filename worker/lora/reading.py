@@ -1,6 +1,7 @@
 """Reads a PEFT adapter from a folder or the Hub, and checks it against the model."""
 
 import hashlib
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,10 +81,10 @@ def read_adapter(path: str, slots: Slots, prefix: str, max_rank: int) -> Adapter
 
 
 def _locate(path: str) -> Path:
-    folder = Path(path).expanduser()
-    if not folder.exists() and _HUB_NAME.fullmatch(path):
+    folder = Path(os.path.expanduser(path))
+    if not os.path.exists(folder) and _HUB_NAME.fullmatch(path):
         folder = _download(path)
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         raise CheckpointError(f"{path} is not a folder")
     if not (folder / CONFIG_FILE).is_file():
         raise CheckpointError(f"{path} has no {CONFIG_FILE}")

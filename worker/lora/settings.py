@@ -6,6 +6,7 @@ import reprlib
 from typing import Annotated, Any
 
 import msgspec
+import regex
 
 from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.models.base import parse
@@ -14,6 +15,7 @@ CONFIG_FILE = "adapter_config.json"
 
 Rank = Annotated[int, msgspec.Meta(ge=1)]
 
+_MATCH_SECONDS, _MOST_REPEATS = 1.0, 100_000
 _HARMLESS = {
     # Labels, and options that matter only in training or to an option that is checked itself.
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"),
@@ -92,7 +94,14 @@ def _by_pattern(values: dict[str, Any] | None, module: str, default: Any) -> Any
 
 
 def _matches(pattern: str, module: str) -> bool:
+    """Not with `re`, which would hold the GIL for as long as a pattern backtracks."""
+    counts = re.findall(r"\{0*([1-9][0-9]{0,9})", pattern)
     try:
-        return re.fullmatch(pattern, module) is not None
-    except re.error as error:
-        raise CheckpointError(f"{CONFIG_FILE}: {pattern!r} is not a pattern: {error}") from None
+        if math.prod(map(int, counts)) <= _MOST_REPEATS:  # `regex` compiles a copy for each
+            return regex.fullmatch(pattern, module, timeout=_MATCH_SECONDS) is not None
+        problem = "repeats too often"
+    except (regex.error, RecursionError) as error:
+        problem = f"is not a pattern: {error}"
+    except TimeoutError:
+        problem = f"takes more than {_MATCH_SECONDS:g} s to match {module}"
+    raise CheckpointError(f"{CONFIG_FILE}: {pattern[:200]!r} {problem}")

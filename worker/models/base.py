@@ -21,7 +21,11 @@ if TYPE_CHECKING:
     from hotloop.worker.runner import Runner
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+MOST_LAYERS = 1024
+Depth = Annotated[int, msgspec.Meta(ge=1, le=MOST_LAYERS)]
+"""A number of layers. Each is built before any tensor shows whether it exists."""
+Positive = Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
+"""Well within float32, and finite when squared."""
 T = TypeVar("T")
 
 TIED_HEAD = "lm_head.weight"
@@ -63,6 +67,8 @@ class Shape(NamedTuple):
                 f"config.json: a head size of {self.head_size} is not supported; "
                 f"it must be even and at most {_LARGEST_HEAD}"
             )
+        if not 0 < self.max_positions < 2**31:
+            raise CheckpointError(f"config.json implies a context of {self.max_positions:g} tokens")
         return self
 
 

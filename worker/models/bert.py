@@ -14,7 +14,7 @@ from hotloop.kernels.rope import HeadTransform
 from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.aliases import Alias, Aliased
-from hotloop.worker.models.base import CausalLM, DecoderLayer, Positive, Shape, Size, parse
+from hotloop.worker.models.base import CausalLM, DecoderLayer, Depth, Positive, Shape, Size, parse
 from hotloop.worker.models.layers import Embedding, Linear, Normalization, by_inputs, by_outputs
 
 
@@ -24,7 +24,7 @@ class Settings(msgspec.Struct):
     vocab_size: Annotated[int, msgspec.Meta(ge=1, le=2**24)]
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Size
+    num_hidden_layers: Depth
     num_attention_heads: Size
     max_position_embeddings: Size = 512
     type_vocab_size: Annotated[int, msgspec.Meta(ge=1, le=64)] = 2

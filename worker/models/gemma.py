@@ -11,7 +11,7 @@ from hotloop.kernels.operands import Stream
 from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.aliases import Alias, Aliased
-from hotloop.worker.models.base import TIED_HEAD, DecoderLayer, Positive, Shape, Size, parse
+from hotloop.worker.models.base import TIED_HEAD, DecoderLayer, Depth, Positive, Shape, Size, parse
 from hotloop.worker.models.layers import Normalization
 from hotloop.worker.models.llama import Blueprint, Layer, Llama, Settings
 from hotloop.worker.models.rotary import Plain, Rotary, read_rope, rope_sections
@@ -102,7 +102,7 @@ class Gemma2(Llama):
 
 
 class Pattern(msgspec.Struct):
-    num_hidden_layers: Size
+    num_hidden_layers: Depth
     sliding_window_pattern: Size = 6
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hotloop.kernels.operands import Stream
 from hotloop.kernels.rope import HeadTransform
 from hotloop.worker.batch import Batch
-from hotloop.worker.models.base import CausalLM, DecoderLayer, Positive, Shape, Size, parse
+from hotloop.worker.models.base import CausalLM, DecoderLayer, Depth, Positive, Shape, Size, parse
 from hotloop.worker.models.layers import Embedding, Linear, Normalization, by_inputs, by_outputs
 
 
@@ -19,7 +19,7 @@ class Settings(msgspec.Struct):
 
     vocab_size: Size
     n_embd: Size
-    n_layer: Size
+    n_layer: Depth
     n_head: Size
     n_positions: Size = 1024
     n_inner: Size | None = None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hotloop.protocol.media import MediaSpec
 from hotloop.worker.models import vision
-from hotloop.worker.models.base import Positive, Size, parse
+from hotloop.worker.models.base import Depth, Positive, Size, parse
 from hotloop.worker.models.layers import Normalization
 from hotloop.worker.models.llama import Llama
 from hotloop.worker.models.vision import Dense, VisionLM, normalize
@@ -26,7 +26,7 @@ _TEXT_DEFAULTS = {
 class TowerSettings(msgspec.Struct, frozen=True):
     hidden_size: Size = 1152
     intermediate_size: Size = 3072
-    num_hidden_layers: Size = 12
+    num_hidden_layers: Depth = 12
     num_attention_heads: Size = 16
     num_channels: Literal[3] = 3
     image_size: Size = 224

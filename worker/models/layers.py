@@ -1,5 +1,6 @@
 """The layers that models are composed of. Each knows which checkpoint tensors it is made from."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from hotloop.kernels.linear import linear
 from hotloop.kernels.operands import Norm, Stream, Weight
+from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.models.slots import Slot
 
 
@@ -30,6 +32,8 @@ def by_inputs(units: int) -> Split:
 
 
 def placeholder(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
+    if math.prod(shape) >= 2**48:  # well before torch's count of its bytes overflows
+        raise CheckpointError(f"config.json implies a tensor of shape {list(shape)}")
     return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
 
 

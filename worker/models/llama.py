@@ -10,7 +10,7 @@ from hotloop.kernels.operands import Stream
 from hotloop.kernels.rope import HeadTransform
 from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.batch import Batch
-from hotloop.worker.models.base import CausalLM, DecoderLayer, Positive, Shape, Size, parse
+from hotloop.worker.models.base import CausalLM, DecoderLayer, Depth, Positive, Shape, Size, parse
 from hotloop.worker.models.layers import Linear, Normalization, by_inputs, by_outputs
 from hotloop.worker.models.rotary import ROPE_KEYS, Plain, Rotary, read_rope
 
@@ -21,7 +21,7 @@ class Settings(msgspec.Struct):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Size
+    num_hidden_layers: Depth
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None

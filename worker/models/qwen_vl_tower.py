@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hotloop.worker.models import vision
-from hotloop.worker.models.base import Positive, Size
+from hotloop.worker.models.base import Depth, Positive, Size
 from hotloop.worker.models.layers import Normalization
 from hotloop.worker.models.vision import Dense, normalize
 
@@ -25,7 +25,7 @@ class _Rope(msgspec.Struct, frozen=True):
 
 
 class TowerSettings(msgspec.Struct, frozen=True):
-    depth: Size = 32
+    depth: Depth = 32
     hidden_size: Size = 3584
     hidden_act: Literal["silu", "swish"] = "silu"
     intermediate_size: Size = 3420

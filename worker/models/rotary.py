@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.models.base import Positive, Size, parse
 
+_Scale = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+
 
 class Plain(msgspec.Struct, kw_only=True):
     max_position_embeddings: Size
@@ -77,9 +79,13 @@ class Yarn(Plain, kw_only=True):
     attention_factor: Positive | None = None
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
+    mscale: _Scale | None = None
+    mscale_all_dim: _Scale | None = None
     truncate: bool = True
+
+    def __post_init__(self) -> None:
+        if self.rope_theta == 1:
+            raise ValueError("rope_theta cannot be 1, where every channel turns alike")
 
     @property
     def stretch(self) -> float:

@@ -18,7 +18,7 @@ from hotloop.protocol.errors import CheckpointError
 from hotloop.protocol.media import MediaSpec
 from hotloop.worker.batch import Batch
 from hotloop.worker.media.speech import SpeechEncoder
-from hotloop.worker.models.base import CausalLM, DecoderLayer, Shape, Size, parse
+from hotloop.worker.models.base import CausalLM, DecoderLayer, Depth, Shape, Size, parse
 from hotloop.worker.models.layers import (
     Embedding,
     Linear,
@@ -45,10 +45,10 @@ class Settings(msgspec.Struct):
     vocab_size: Size = 51865
     num_mel_bins: Size = 80
     d_model: Size = 384
-    encoder_layers: Size = 4
+    encoder_layers: Depth = 4
     encoder_attention_heads: Size = 6
     encoder_ffn_dim: Size = 1536
-    decoder_layers: Size = 4
+    decoder_layers: Depth = 4
     decoder_attention_heads: Size = 6
     decoder_ffn_dim: Size = 1536
     max_source_positions: Size = 1500

@@ -1,7 +1,7 @@
 """Decides whether a checkpoint generates or pools, and if it pools, how and for which tasks."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -40,7 +40,7 @@ class _Settings(msgspec.Struct):
     """What config.json says about pooling."""
 
     id2label: dict[str, str] | None = None
-    num_labels: Size | None = None
+    num_labels: Annotated[int, msgspec.Meta(ge=1, le=2**20)] | None = None
     problem_type: str | None = None
     sentence_transformers: _Library | None = None
     sbert_ce_default_activation_function: str | None = None
@@ -72,13 +72,16 @@ def describe(
         if getattr(args, name):
             raise ConfigError(f"{name} cannot be honoured: {args.model} pools, and draws no tokens")
     given = args.pooler_config or PoolerConfig()
+    is_encoder = hf_config["model_type"] in bert.FAMILIES
+    token_types = parse(hf_config, bert.Settings).type_vocab_size if is_encoder else 1
     if (folder / _SAVED).exists():
         saved = modules.read(folder / _SAVED, _Saved)
         if args.convert == ("embed" if saved.pooling.labels else "classify"):
             raise ConfigError(f"convert={args.convert!r} cannot change what {_SAVED} describes")
+        _check_saved(saved.pooling, width, not is_encoder, token_types)
         return _overridden(saved.pooling, saved.tasks, given)
 
-    settings, is_encoder = parse(hf_config, _Settings), hf_config["model_type"] in bert.FAMILIES
+    settings = parse(hf_config, _Settings)
     if not is_encoder and (not settings.is_causal or settings.use_bidirectional_attention):
         raise CheckpointError(
             "config.json: a decoder with bidirectional attention is not supported"
@@ -88,7 +91,7 @@ def describe(
         mode="CLS" if is_encoder else "LAST",
         width=width,
         causal=not is_encoder,
-        token_types=parse(hf_config, bert.Settings).type_vocab_size if is_encoder else 1,
+        token_types=token_types,
         max_seq_length=text.max_seq_length,
         lower_case=text.do_lower_case,
         prompts={name: prompt or "" for name, prompt in prompts.prompts.items()},
@@ -122,6 +125,13 @@ def json_files(model: ModelInfo) -> dict[str, bytes]:
         return {}
     info = replace(info, head=tuple(replace(dense, folder=None) for dense in info.head))
     return {_SAVED: msgspec.json.encode(_Saved(1, info, model.tasks)) + b"\n"}
+
+
+def _check_saved(info: PoolingInfo, hidden: int, causal: bool, token_types: int) -> None:
+    width = info.head[-1].outputs if info.head else hidden
+    for name, value in {"width": width, "causal": causal, "token_types": token_types}.items():
+        if (saved := getattr(info, name)) != value:
+            raise CheckpointError(f"{_SAVED}: {name} is {saved}, but the model's is {value}")
 
 
 def _kind(args: EngineArgs, folder: Path, hf_config: dict[str, Any]) -> Kind | None:

@@ -1,6 +1,7 @@
 """Builds transformers' model on the meta device, unless its config.json rules it out."""
 
 import copy
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,9 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from hotloop.worker.models.base import MOST_LAYERS
+
+_COUNTS = re.compile(r"(n|num|decoder)_(\w+_)?(layers?|labels)")
 _ATTENTION = {"full_attention", "sliding_attention", "attention"}
 _LENGTH_DEPENDENT = ("dynamic", "longrope")
 _NOT_THE_MODELS = (
@@ -37,6 +41,9 @@ def model_class(hf_config: dict[str, Any]) -> Any:
 def build(hf_config: dict[str, Any]) -> Any:
     kind = model_class(hf_config)
     given = {k: v for k, v in hf_config.items() if k.lstrip("_") not in _NOT_THE_MODELS}
+    for key, value in given.items():  # transformers makes an object for each, however many
+        if _COUNTS.fullmatch(key) and isinstance(value, int) and value > MOST_LAYERS:
+            raise UnsupportedError(f"its {key} is {value}, and the limit is {MOST_LAYERS}")
     config = transformers.CONFIG_MAPPING[hf_config["model_type"]].from_dict(copy.deepcopy(given))
     _check_config(config, kind)
     for name in _OUTPUTS:
