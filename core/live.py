@@ -213,6 +213,7 @@ class Live:
 
     def _restore(self, restore: live.Restore) -> None:
         wanted = restore.state
+        self.weights.check_version(wanted.weights_version)
         if wanted.asleep and not self._scheduler.config.enable_sleep_mode:
             raise ConfigError("sleep needs an engine with enable_sleep_mode=True")
         if wanted.paused:

@@ -16,6 +16,7 @@ from hotloop.protocol.errors import (
 SILENCE_SECONDS = 60.0
 """How long an update that has begun may keep every request waiting for its next message."""
 _MOST_UPDATES = 1024
+_LAST_VERSION = 2**53
 _PLACES = ("tensorizer_uri", "tensorizer_dir")
 
 
@@ -67,6 +68,7 @@ class Weights:
                 case live.BeginUpdate():
                     if operation.id in self.updates or len(self.updates) >= _MOST_UPDATES:
                         raise InvalidRequestError("id", "is in use, or too many updates are open")
+                    self.check_version(operation.version)
                     self._executor.call(operation)
                     self.updates[operation.id] = operation.version
                 case _ if operation.id not in self.updates:
@@ -81,6 +83,11 @@ class Weights:
                     self._executor.call(operation)
         finally:
             self.deadline = time.monotonic() + SILENCE_SECONDS
+
+    def check_version(self, asked: int) -> None:
+        """Later versions count up from it, and each has to fit in a message."""
+        if asked > max(_LAST_VERSION, self._state.weights_version + 1):
+            raise InvalidRequestError("version", f"must be at most {_LAST_VERSION}, got {asked}")
 
     def overdue(self) -> list[int]:
         return list(self.updates) if time.monotonic() >= self.deadline else []
@@ -127,6 +134,7 @@ class Weights:
         return outcome.unwritten
 
     def _reload(self, reload: live.ReloadWeights) -> None:
+        self.check_version(reload.version)
         state, source = self._state, self._source(live.UpdateConfig(folder=reload.path))
         stamp = self._ask(live.OpenSource(source))
         for update in list(self.updates):

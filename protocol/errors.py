@@ -35,6 +35,10 @@ class WeightUpdateError(HotloopError, RuntimeError):
     """New weights were accepted, but did not all arrive."""
 
 
+class NoTrainerError(WeightUpdateError, ValueError):
+    """There is no trainer's group to take weights from. The weights are as they were."""
+
+
 class ConfigError(HotloopError, ValueError):
     """An engine argument is invalid, or cannot be honoured with this model on this device."""
 

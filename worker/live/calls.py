@@ -8,7 +8,7 @@ import torch
 from hotloop.protocol import live
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig
-from hotloop.protocol.errors import InvalidRequestError, WeightUpdateError
+from hotloop.protocol.errors import InvalidRequestError, NoTrainerError, WeightUpdateError
 from hotloop.worker.arena import Arenas
 from hotloop.worker.live import sources
 from hotloop.worker.live.destinations import Destinations
@@ -79,14 +79,14 @@ class LiveCalls:
             self._group = Group.join(join, self._device)
         except (RuntimeError, OSError) as error:
             where = f"{join.address}:{join.port}"
-            raise WeightUpdateError(f"could not join a trainer at {where}: {error}") from None
+            raise NoTrainerError(f"could not join a trainer at {where}: {error}") from None
 
     def _receive(self, update: Update) -> None:
         from hotloop.worker.live.group import READY
 
         if (group := self._group) is None:
             problem = "the engine is in no trainer's group; call init_weight_transfer_engine()"
-            raise WeightUpdateError(problem)
+            raise NoTrainerError(problem)
         shapes = [_like(spec) for spec in update.specs]
         try:
             group.bounded(lambda: group.store.add(READY, 1))

@@ -37,7 +37,7 @@ def open_source(
     args, folder = arguments_for(source, args), Path(source.folder)
     if source.load_format == "dummy":
         return partial(weights.draw_weights, model), "dummy"
-    if not folder.is_dir():
+    if not os.path.isdir(folder):  # `Path.is_dir` raises for a name that is too long
         raise CheckpointError(f"{source.folder} is not a folder")
     if source.folder == config.model.folder and not os.path.exists(os.path.expanduser(args.model)):
         # An engine that began with dummy weights has not fetched the real ones.
