@@ -29,6 +29,10 @@ class Settings(msgspec.Struct):
     scale_attn_by_inverse_layer_idx: bool = False
     tie_word_embeddings: bool = True
 
+    def __post_init__(self) -> None:
+        if self.n_embd % self.n_head:
+            raise ValueError(f"n_embd ({self.n_embd}) must be a multiple of n_head ({self.n_head})")
+
 
 class Layer(DecoderLayer):
     def __init__(self, index: int, settings: Settings) -> None:
