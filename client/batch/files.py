@@ -147,7 +147,7 @@ class BatchFiles:
     def _decode(self, number: int, line: bytes, model_names: Collection[str]) -> Outcome | None:
         """None for a line that is blank, or that a kill has torn."""
         try:
-            outcome = msgspec.json.decode(line, type=Outcome)
+            outcome = msgspec.json.decode(line.decode(), type=Outcome)  # even what it skips
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             ours = number > 1 or _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)])
             if line.isspace() or (ours and not line.endswith(b"\n")):
