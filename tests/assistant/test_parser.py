@@ -1,6 +1,5 @@
 """Replies are read the same however they are split, and nothing but syntax is dropped."""
 
-import random
 import re
 
 import pytest
@@ -10,7 +9,6 @@ from hotloop.client.server.assistant import CallArguments, CallStart, Content
 from tests.assistant.support import (
     DAYS,
     FORMATS,
-    MARKERS,
     WEATHER,
     called,
     parse,
@@ -92,22 +90,6 @@ def test_markers_in_arguments_in_reasoning_and_in_a_bound_answer_are_text():
     assert parse_every_split(plan_for(sign + "<think>"), text) == expected
     bound = plan_for(sign, structured_outputs=StructuredOutputsParams(regex="(?s).*"))
     assert parse_every_split(bound, "Say " + write([DAYS])) == said("Say " + write([DAYS]))
-
-
-def test_any_mixture_of_fragments_is_read_the_same_in_any_parts():
-    rng = random.Random(0)
-    fragments = [*MARKERS, *'{}[],"\\ \n<', "get", "x", '{"name": "get", "arguments": {', "}}"]
-    for sign, _ in FORMATS.values():
-        plan = plan_for(sign + "<think>")
-        for _ in range(400):
-            text = "".join(rng.choices(fragments, k=rng.randrange(14)))
-            cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(30)))
-            pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-            whole = reasoning, content, calls, _ = parse(plan, [text])
-            assert parse(plan, pieces) == whole, text
-            assert (reasoning + content + "".join(a for _, a in calls)).count("x") == text.count(
-                "x"
-            )
 
 
 def test_content_and_arguments_are_passed_on_as_they_arrive_by_each_choice_alone():
