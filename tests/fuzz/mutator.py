@@ -156,7 +156,8 @@ class Mutator:
         if isinstance(value, bool):
             near = [not value]
         elif isinstance(value, int):
-            near = [*INTEGERS, *[value - 1, value + 1, value // 2, value * 2, -value] * 2]
+            near = [value - 1, value + 1, value // 2, value * 2, -value] * 2
+            near = INTEGERS + [each for each in near if -(2**63) <= each < 2**64]
         elif isinstance(value, float):
             near = FLOATS
         elif isinstance(value, str):
