@@ -77,7 +77,7 @@ def draw(seed, scale):
         if request.follows is not None and rng.random() < 0.8:  # so that it may find their blocks
             earlier = requests[request.follows]
             request.adapter, request.salt = earlier.adapter, earlier.salt
-    return Case(seed, on, layout, settings, requests, _events(rng, on, scale, count))
+    return Case(seed, on, layout, settings, requests, _events(rng, on, scale, requests))
 
 
 def _settings(rng, on, scale, groups):
@@ -171,7 +171,7 @@ def _penalties(rng, has_grammar, most):
     return {name: value for edit in rng.sample(edits, 3) for name, value in edit.items()}
 
 
-def _events(rng, on, scale, count):
+def _events(rng, on, scale, requests):
     """Each upset follows an arrival, so that it finds the engine at work."""
     upsets = []
     if on["aborts"]:
@@ -185,11 +185,27 @@ def _events(rng, on, scale, count):
     if on["crashes"] and on["sleep"] and rng.random() < 0.5:
         upsets[-1] = ("sleep", rng.choice([1, 2]), "keep", "and crash")
 
-    after = {index: [] for index in range(count)}
+    after = {index: [] for index in range(len(requests))}
     for upset in upsets:
-        after[rng.randrange(2, count)].append((rng.randint(0, 6), *upset))
+        index = rng.randrange(2, len(requests))
+        if "crash" in upset or "and crash" in upset:
+            _prolong(requests[index], scale)
+            after[index][:0] = [(0, "await_token", index), (0, *upset)]
+        else:
+            after[index].append((rng.randint(0, 6), *upset))
     events = []
     for index, later in after.items():
         steps = rng.choice([0, 0, 0, 1, 3, 3 * index]) * scale.stretch // scale.crowd
         events += [(steps, "add", index), *later]
     return events
+
+
+def _prolong(request, scale):
+    """A core in its own process does not wait for the test, and would finish a short request."""
+    request.prompt, request.follows = request.prompt[: 8 * scale.stretch], None
+    request.options |= {"max_tokens": 40 * scale.stretch, "ignore_eos": True}
+    request.options["output_kind"] = RequestOutputKind.DELTA
+    for name in ("stop", "stop_token_ids"):
+        request.options.pop(name, None)
+    if "grammar" in request.options:
+        request.options["grammar"] = GRAMMARS[1]

@@ -82,6 +82,10 @@ class Driver:
         self.results.append(result)
         self._live[str(index)] = result
 
+    def await_token(self, index):
+        while not self.results[index].samples:
+            self._step()
+
     def abort(self, place):
         if self._live:
             name = list(self._live)[-1 - place % len(self._live)]
@@ -108,7 +112,7 @@ class Driver:
 
     def crash(self):
         core_of(self._engine).kill()
-        self.effects["in a crash"] += len(self._live)
+        self.effects["begun at a crash"] += sum(bool(each.samples) for each in self._live.values())
 
     def _compile_grammars(self):
         """For every other seed. Or else the other requests would often end before these begin."""

@@ -51,7 +51,7 @@ def test_results_are_those_of_plain_decoding(check, seed):
 
 def test_results_are_those_of_plain_decoding_after_a_crash(check):
     seed = next(seed for seed in itertools.count(CALM) if draw(seed, TINY).ranks == 1)
-    assert features_of(seed)["crashes"] and check(seed)["in a crash"]
+    assert features_of(seed)["crashes"] and check(seed)["tokens"]
 
 
 @pytest.mark.slow

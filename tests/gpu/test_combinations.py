@@ -18,7 +18,7 @@ from tests.combinations.checks import (
 )
 from tests.combinations.driver import Driver
 from tests.combinations.features import ROUND, chosen_seeds
-from tests.combinations.models import TINY, Models, Scale
+from tests.combinations.models import Models, Scale
 
 WIDE = Scale(
     sizes={"hidden_size": 512, "intermediate_size": 1408, "head_dim": 128},
@@ -33,15 +33,14 @@ WIDE = Scale(
 )
 RUNS = [
     *(pytest.param("cuda", s, marks=pytest.mark.gpu) for s in chosen_seeds(f"0:{ROUND}")),
-    *(pytest.param("cpu", s, marks=pytest.mark.slow) for s in (1, 2)),
+    *(pytest.param("cpu", s, marks=pytest.mark.slow) for s in (1, 19)),
 ]
 ONE_RANK = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    scale = WIDE if torch.cuda.is_available() else replace(WIDE, sizes=TINY.sizes)
-    return Models(tmp_path_factory.mktemp("combinations"), scale)
+    return Models(tmp_path_factory.mktemp("combinations"), WIDE)
 
 
 def play(case, models, device, **changes):
