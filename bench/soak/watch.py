@@ -1,5 +1,6 @@
 """Reads the memory and descriptors of a server's processes at rest, and judges their course."""
 
+import itertools
 import statistics
 from dataclasses import dataclass
 
@@ -7,8 +8,8 @@ import psutil  # type: ignore[import-untyped]
 
 from bench.tiny import CORE, FRONTEND, children
 
-MOST_GROWTH = 2 * 2**20
-"""In bytes. The allocators' own wandering stays below it."""
+MOST_CREEP, MOST_GROWTH = 2 * 2**20, 8 * 2**20
+"""A leak adds bytes in every round. What malloc keeps free moves in rare steps, of some 4 MiB."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,18 @@ class Course:
         return statistics.median(values[:count]), statistics.median(values[-count:])
 
     @property
+    def creep(self) -> float:
+        """What it would have gained if every round had added as much as the median one."""
+        rises = [b.memory - a.memory for a, b in itertools.pairwise(self.readings)]
+        return statistics.median_low(rises or [0]) * len(rises)
+
+    @property
     def misses(self) -> list[str]:
         (early, late), first = self.memory, self.readings[0]
         most = max(each.descriptors for each in self.readings)
         problems = {
             "was replaced, though nobody killed it": any(r.pid != first.pid for r in self.readings),
+            f"crept up by {self.creep / 2**20:.1f} MiB": self.creep > MOST_CREEP,
             f"grew by {(late - early) / 2**20:.1f} MiB": late - early > MOST_GROWTH,
             f"went from {first.descriptors} descriptors to {most}": most > first.descriptors,
         }

@@ -62,11 +62,13 @@ def test_a_refusal_needs_its_own_status_and_field(status, param):
         replies.check_refused(Bad(COMPLETIONS, b"", param="n"), status, data)
 
 
-def test_a_steady_rise_is_a_miss_and_a_passing_peak_is_not():
+def test_a_steady_rise_is_a_miss_and_a_passing_peak_or_one_small_step_is_not():
     def misses(reading):
         return Course("core", [Reading(n, *reading(n)) for n in range(20)]).misses
 
     assert not misses(lambda n: (1, (150 if n == 18 else 100) * MIB, 9))
-    assert misses(lambda n: (1, n * MIB // 5, 9)) == ["core grew by 3.0 MiB"]
+    assert not misses(lambda n: (1, n // 10 * 4 * MIB, 9))
+    assert misses(lambda n: (1, n * MIB // 5, 9)) == ["core crept up by 3.8 MiB"]
+    assert misses(lambda n: (1, n // 5 * 4 * MIB, 9)) == ["core grew by 12.0 MiB"]
     assert misses(lambda n: (1, MIB, 9 + n // 19)) == ["core went from 9 descriptors to 10"]
     assert misses(lambda n: (n // 10, MIB, 9)) == ["core was replaced, though nobody killed it"]
