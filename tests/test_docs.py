@@ -46,6 +46,11 @@ def test_every_link_and_anchor_resolves(page):
     assert broken == []
 
 
+def test_the_readme_leads_to_every_page():
+    readme, *others = PAGES
+    assert set(others) - {path for path, _ in links(readme)} == set()
+
+
 @pytest.mark.parametrize(
     ("pages", "names"),
     [
