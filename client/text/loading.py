@@ -16,8 +16,21 @@ from hotloop.protocol.errors import CheckpointError
 _AS_SAVED = "TokenizersBackend"
 """The class that uses tokenizer.json as it is. The others rebuild parts of it."""
 
+_ALWAYS_AS_SAVED = """
+    beam bigbird_pegasus ernie4_5 ernie4_5_moe flex_olmo fuyu glm glm4 glm4_moe glm4_moe_lite
+    got_ocr2 gpt_bigcode granite granitemoe granitemoehybrid granitemoeshared hyperclovax internlm3
+    iquestcoder jamba kimi_linear mimo_v2_flash minicpm3 minimax_m2 ministral ministral3 mistral
+    mixtral modernbert-decoder nemotron olmo2 olmo3 olmo_hybrid persimmon phi3 phimoe stablelm
+    xlm-roberta-xl
+"""
 # The class that transformers takes for a model type, whichever one the checkpoint names.
-_FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", "mistral": _AS_SAVED}
+_FORCED_CLASS = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(
+        ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), "Qwen3_5Tokenizer"
+    ),
+    **dict.fromkeys(_ALWAYS_AS_SAVED.split(), _AS_SAVED),
+}
 # The class that it takes when the checkpoint names none.
 _DEFAULT_CLASS = {
     "bert": "BertTokenizer",

@@ -65,6 +65,25 @@ def test_the_tokenizer_class_is_the_one_that_auto_tokenizer_picks(
     assert ours.encode(TEXTS) == reference(TEXTS)["input_ids"]
 
 
+@pytest.mark.parametrize("named", ["GPT2Tokenizer", "LlamaTokenizer"])
+def test_every_model_type_gets_the_ids_of_auto_tokenizer(tiny_chat, tmp_path, named):
+    """Phi-4, Granite and OLMo 2 name a class that would replace their rules for splitting text."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    shutil.copy(Path(tiny_chat, "tokenizer.json"), tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": named}))
+    wrong = []
+    for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+        try:
+            expected = AutoTokenizer.from_pretrained(tmp_path)(TEXTS)["input_ids"]
+        except Exception:  # a type without a default config
+            continue
+        if Tokenizer.load(EngineArgs(tmp_path)).encode(TEXTS) != expected:
+            wrong.append(model_type)
+    assert not wrong, " ".join(wrong)
+
+
 def test_a_callers_use_of_the_tokenizer_does_not_pad_or_cut_later_prompts(tokenizers):
     tokenizer = tokenizers["smollm"]
     before = tokenizer.encode(TEXTS)
