@@ -1,6 +1,6 @@
 """What a client and a worker both have to know of a speech model."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import msgspec
 
@@ -34,6 +34,10 @@ class SpeechInfo(msgspec.Struct, frozen=True, kw_only=True):
     suppress_tokens: tuple[Index, ...] = ()
     begin_suppress_tokens: tuple[Index, ...] = ()
     max_initial_timestamp_index: Index = 2**30
+    language: str | None = None
+    task: Literal["transcribe", "translate"] | None = None
+    forced_decoder_ids: tuple[tuple[Index, Index | None], ...] = ()
+    """The older way in which a fine-tuned checkpoint fixes its language and task."""
 
     @classmethod
     def of(cls, model: ModelInfo) -> Self:

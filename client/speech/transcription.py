@@ -27,7 +27,7 @@ _LEAST_REST = SAMPLE_RATE // 2
 
 class TranscribeOptions(TypedDict, total=False):
     language: str | None
-    """An ISO 639-1 code, such as "en". By default it is detected from the first window."""
+    """An ISO 639-1 code, such as "en". By default the checkpoint's, or else detected."""
     task: Literal["transcribe", "translate"]
     """Whisper translates only into English."""
     prompt: str | None
@@ -83,9 +83,11 @@ class Transcriber:
             raise InvalidRequestError("audio", "needs a tokenizer, but skip_tokenizer_init=True")
         _check(options)
         self._speech, self._tokenizer = SpeechInfo.of(config.model), tokenizer
-        self._task = self._task_token(options.get("task", "transcribe"))
+        language, task = self._saved_choices()
+        self._task = self._task_token(options.get("task", task))
         self._timed = options.get("timestamps", False)
-        self._language = self._language_token(options.get("language"))
+        asked = options.get("language")
+        self._language = self._language_token(language if asked is None else asked)
         self._hint = self._hint_tokens(options.get("prompt"), config.max_model_len)
         params = options.get("sampling_params") or SamplingParams(temperature=0, max_tokens=None)
         self._params = replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
@@ -163,6 +165,21 @@ class Transcriber:
             return range(start, window.stop)
         keep(start, window.stop, said)
         return range(0)
+
+    def _saved_choices(self) -> tuple[str | None, str]:
+        """The checkpoint's language and task, as transformers reads them."""
+        speech = self._speech
+        if not speech.is_multilingual:
+            return None, "transcribe"
+        if speech.language or speech.task:
+            from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+            name = (speech.language or "").lower().strip("<|>")
+            return TO_LANGUAGE_CODE.get(name, name) or None, speech.task or "transcribe"
+        forced = dict(speech.forced_decoder_ids)
+        token, translates = forced.get(1) or 0, forced.get(2) == speech.translate
+        language = self._code(token) if token in speech.languages else None
+        return language, "translate" if translates else "transcribe"
 
     def _task_token(self, task: str) -> int:
         if task == "translate" and not self._speech.is_multilingual:

@@ -164,3 +164,31 @@ def test_the_async_client_transcribes_too():
             return await llm.transcribe(samples, timestamps=True)
 
     assert words(asyncio.run(main()).text) == said
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"language": "dutch", "task": "transcribe"},
+        {"language": "<|nl|>", "task": "translate"},
+        {"forced_decoder_ids": [[1, 50271], [2, 50358]]},
+    ],
+)
+def test_a_fine_tuned_checkpoint_keeps_its_language_and_task(saved, tmp_path):
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    audio, processor = clip("german"), WhisperProcessor.from_pretrained(WHISPER_TINY)
+    model = WhisperForConditionalGeneration.from_pretrained(WHISPER_TINY)
+    for name, value in saved.items():
+        setattr(model.generation_config, name, value)
+    model.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    features = processor(audio, sampling_rate=16_000, return_tensors="pt").input_features
+    expected = model.generate(features, max_new_tokens=8)[0].tolist()
+
+    short = {"sampling_params": SamplingParams(temperature=0, max_tokens=8)}
+    with LLM(str(tmp_path), dtype="float32", multiprocess=False, max_num_seqs=2) as llm:
+        found = llm.transcribe(audio, **short)
+        assert (found.language, found.segments[0].token_ids) == ("nl", expected)
+        asked = llm.transcribe(audio, language="de", task="transcribe", **short)
+        assert asked.language == "de" and SAID["german"].startswith(asked.text)
