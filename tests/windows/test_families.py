@@ -62,6 +62,19 @@ def test_gemma_3_reads_the_config_that_transformers_4_wrote(tmp_path):
     assert_runs_like(reference, model, hf_overrides=scaling)
 
 
+@pytest.mark.parametrize("by_kind", [False, True])
+def test_overriding_gemma_3s_scaling_keeps_the_theta_of_each_kind_of_layer(by_kind, tmp_path):
+    model, scaling = save(tmp_path, "gemma3"), {"rope_type": "linear", "factor": 8.0}
+    overrides = {"rope_parameters": {FULL: scaling} if by_kind else scaling}
+    assert_runs_like(reference_of(model), model, hf_overrides=overrides)
+
+
+def test_overriding_phis_scaling_keeps_the_share_of_a_head_that_turns(tmp_path):
+    model = save(tmp_path, "phi3", rope_parameters={"partial_rotary_factor": 0.75})
+    overrides = {"rope_parameters": {"rope_type": "default"}}
+    assert_runs_like(reference_of(model), model, hf_overrides=overrides)
+
+
 @pytest.mark.parametrize("original_format", [True, False])
 def test_the_text_half_of_a_multimodal_gemma_3_runs(original_format, tmp_path):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 28}

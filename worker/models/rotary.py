@@ -197,14 +197,28 @@ def override_rope(saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
     """
     if overrides.keys().isdisjoint((*_SECTIONS, "rope_theta")):
         return {}
-    if any(isinstance(part, dict) for part in rope_sections(saved | overrides)[0].values()):
-        return {}  # a section for each kind of layer, which the family reads
+    before, after = (rope_sections(config)[0] for config in (saved, saved | overrides))
+    if _is_by_kind(before) or _is_by_kind(after):  # the family reads these sections
+        after = after if _is_by_kind(after) else {"full_attention": after}
+        kept = {k: _only(v, "rope_theta") for k, v in before.items() if isinstance(v, dict)}
+        given = {k: kept.get(k, {}) | v if isinstance(v, dict) else v for k, v in after.items()}
+        return {"rope_parameters": kept | given}
     new, old = rope_sections(saved if overrides.keys().isdisjoint(_SECTIONS) else overrides)
     return {
-        "rope_parameters": {k: v for k, v in (old or new).items() if k != "rope_theta"},
+        "rope_parameters": _only(before, "partial_rotary_factor")
+        | _only(overrides, "partial_rotary_factor")
+        | {k: v for k, v in (old or new).items() if k != "rope_theta"},
         "rope_scaling": None,
         "rope_theta": _theta(saved) if (theta := _theta(overrides)) is None else theta,
     }
+
+
+def _is_by_kind(section: dict[str, Any]) -> bool:
+    return any(isinstance(part, dict) for part in section.values())
+
+
+def _only(section: dict[str, Any], key: str) -> dict[str, Any]:
+    return {key: section[key]} if key in section else {}
 
 
 def rope_sections(config: dict[str, Any]) -> list[dict[str, Any]]:
