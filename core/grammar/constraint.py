@@ -75,6 +75,9 @@ class Constraint:
             self._edit(scout, mask)
         if scout is not None:
             scout.rollback(taken)
+            # llguidance caches its last mask by lexer state and row number, even through a
+            # rollback, and would give it to another branch of the grammar. This replaces it.
+            scout.compute_bitmask()
 
     def _sound_scout(self) -> LLMatcher:
         """One is spoilt by a draft that fails, and by a grammar that cannot take tokens back."""

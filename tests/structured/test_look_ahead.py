@@ -2,6 +2,8 @@
 
 import math
 import random
+from array import array
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -46,7 +48,7 @@ def mask_after(constraint, tokens):
 def walk(compiler, compiled, rng):
     """Draft at every step, and confirm a random share of the drafts. Yields each step's masks."""
     source = NewRequest(0, np.ones(1, np.int32), TokenParams(), eos_token_ids=[END])
-    request = Request(b"", source, 0, 512)
+    request = Request(b"", source, defaultdict(list), (0, 0.0, 0), 512)
     constraint, tokens = Constraint(request, compiled, compiler.vocabulary), request.tokens
     while len(tokens) < 30:
         drafted, expected = tokens[:], []
@@ -69,6 +71,23 @@ def test_drafts_leave_no_trace_in_later_masks(compiler, lark):
     for seed in range(5):
         for masks, expected in walk(compiler, compiled, random.Random(seed)):
             np.testing.assert_array_equal(masks, expected)
+
+
+@pytest.mark.parametrize("head", ["", "{"])  # the drafts may begin with fixed text
+def test_a_rejected_draft_lends_no_mask_to_another_branch(compiler, head):
+    """llguidance keeps its last mask by lexer state and row number, even through a rollback."""
+    lark = f'start: "{head}" ("a" WORD "1" | "b" WORD "2")\nWORD: /[x-z]+/'
+    compiled, encode = compiler.start(lark, shared=True).result(), compiler.vocabulary.tokenize_str
+    source = NewRequest(0, np.ones(1, np.int32), TokenParams(), eos_token_ids=[END])
+    request = Request(b"", source, defaultdict(list), (0, 0.0, 0), 512)
+    constraint, tokens = Constraint(request, compiled, compiler.vocabulary), request.tokens
+    for confirmed, drafts in (("", f"{head}ax"), (f"{head}b", "x")):
+        tokens = tokens + array("i", encode(confirmed))
+        masks = np.zeros((1 + len(drafts), VOCAB // 32), np.int32)
+        masks[0] = mask_after(constraint, tokens)
+        constraint.look_ahead(encode(drafts), masks, math.inf)
+    fresh = Constraint(request, compiled, compiler.vocabulary)
+    np.testing.assert_array_equal(masks[1], mask_after(fresh, tokens + array("i", encode("x"))))
 
 
 def test_a_request_copies_its_matcher_once_however_long_it_runs(compiler, monkeypatch):
