@@ -25,7 +25,7 @@ _DTYPES: dict[str | None, DTypeName] = {
     "float32": "float32",
     "float": "float32",
 }
-# Padding wastes at most an eighth of a batch beyond 64 tokens.
+# Beyond 64 tokens, padding is at most a fifth of a batch.
 _GRAPH_SIZES = (
     *(1, 2, 4),
     *range(8, 64, 8),
