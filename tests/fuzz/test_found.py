@@ -143,3 +143,9 @@ def test_an_output_file_that_is_not_utf_8_is_not_resumed(tmp_path):
     output.write_bytes(b'{"id": "", "custom_id": "", "response": null, "error": null, "\xff": 0}\n')
     with contextlib.ExitStack() as stack, pytest.raises(ConfigError, match="is not the outcome"):
         BatchFiles(stack, str(source), str(output), [])
+
+
+@pytest.mark.parametrize("value", [2**70, "\ud800"], ids=["wide integer", "lone surrogate"])
+def test_an_argument_that_no_message_can_hold_is_refused_by_name(value):
+    with pytest.raises(ConfigError, match="hf_overrides"):
+        EngineArgs("model", hf_overrides={"hidden_size": value})
