@@ -23,11 +23,6 @@ def with_windows(config: EngineConfig, report: Callable[[str], None]) -> EngineC
         if not model.kv_sources or model.kv_sources[layer] == layer:
             window = model.windows[layer] if model.windows else 0
             kinds.setdefault(window if window < config.max_model_len else 0, []).append(layer)
-    if any(kinds) and not whole.causal:
-        raise ConfigError(
-            f"a sliding window of {max(kinds)} tokens is supported only with causal attention; "
-            f"use max_model_len={min(filter(None, kinds))} or less"
-        )
     most = max(map(len, kinds.values()))
     choices = (_deal(kinds, whole, planes) for planes in range(most, 0, -1))
     groups = min(choices, key=lambda each: _cost(each, config))
