@@ -205,7 +205,8 @@ class EngineArgs:
             try:
                 plain = msgspec.to_builtins(value, enc_hook=_to_builtin)
                 setattr(self, name, msgspec.convert(plain, kind))
-                msgspec.msgpack.encode(getattr(self, name))  # it has to reach the engine
+                if isinstance(plain, dict):  # it may hold anything, and has to reach the engine
+                    msgspec.msgpack.encode(plain)
             except (msgspec.ValidationError, TypeError, OverflowError, UnicodeError) as error:
                 problem = f"choose from {choices}" if (choices := choices_of(kind)) else error
                 raise ConfigError(f"{name}={value!r} is not supported: {problem}") from None
