@@ -84,3 +84,4 @@ seen["refused"] = [
 ]
 seen["group works"] &= trainers_collective()
 Path(folder, f"{rank}.json").write_text(json.dumps(seen))
+dist.destroy_process_group()  # or gloo may free the last tensor while Python exits, and abort
