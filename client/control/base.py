@@ -52,14 +52,20 @@ class Awaiting:
 class control(Generic[P, R]):
     def __init__(self, steps: Callable[Concatenate[Any, P], Steps[R]]) -> None:
         @functools.wraps(steps)
-        def method(client: Any, *args: Any, **kwargs: Any) -> Any:
+        def blocking(client: Any, *args: Any, **kwargs: Any) -> Any:
             return client._drive(steps(client, *args, **kwargs))
 
-        self._method = method
+        # Frameworks such as Ray ask `inspect` whether a method is to be awaited.
+        @functools.wraps(steps)
+        async def awaited(client: Any, *args: Any, **kwargs: Any) -> Any:
+            return await blocking(client, *args, **kwargs)
+
+        self._blocking, self._awaited = blocking, awaited
 
     @overload
     def __get__(self, client: Blocking, owner: type) -> Callable[P, R]: ...
     @overload
     def __get__(self, client: Awaiting, owner: type) -> Callable[P, Coroutine[Any, Any, R]]: ...
     def __get__(self, client: Any, owner: type) -> Any:
-        return self._method.__get__(client, owner)
+        method = self._awaited if issubclass(owner, Awaiting) else self._blocking
+        return method.__get__(client, owner)

@@ -1,6 +1,7 @@
 """Turns a file or an array, of any rate and with any channels, into mono float32 at 16 kHz."""
 
 import importlib
+import importlib.util
 import io
 import os
 import reprlib
@@ -47,6 +48,11 @@ def need(module: str, purpose: str, field: str) -> Any:
     except ImportError:
         problem = f"{purpose} needs the {module} package: pip install 'hotloop[audio]'"
         raise InvalidRequestError(field, problem) from None
+
+
+def missing_modules() -> list[str]:
+    """Of the `audio` extra. It imports none."""
+    return [name for name in ("av", "python_multipart") if not importlib.util.find_spec(name)]
 
 
 def load(audio: Audio, max_seconds: float = MAX_SECONDS) -> np.ndarray:

@@ -27,12 +27,8 @@ def resolve_connectors(args: EngineArgs) -> tuple[KVTransferConfig | None, int]:
         config = None
     elif config:
         _check_shared(config, args)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if size > memory and args.distributed_executor_backend != "ray":
-        raise ConfigError(
-            f"kv_offloading_size is {size / 2**30:g} GiB, "
-            f"but this machine has {memory / 2**30:.1f} GiB of memory"
-        )
+    if args.backend != "ray":  # or else the ranks may be on other machines
+        _check_host_memory(size, args.data_parallel_size)
     return config, size
 
 
@@ -43,6 +39,16 @@ def timeout_of(config: KVTransferConfig) -> float:
         return msgspec.convert(given, pair.Seconds)
     except msgspec.ValidationError as error:
         raise ConfigError(f"kv_connector_extra_config: timeout={given!r}: {error}") from None
+
+
+def _check_host_memory(size: int, replicas: int) -> None:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size * replicas > memory:
+        each = f" for each of {replicas} replicas" if replicas > 1 else ""
+        raise ConfigError(
+            f"kv_offloading_size is {size / 2**30:g} GiB{each}, "
+            f"but this machine has {memory / 2**30:.1f} GiB of memory"
+        )
 
 
 def _offload_bytes(config: KVTransferConfig, size: int) -> int:

@@ -1,6 +1,7 @@
 """`AsyncLLM`: what streams, when, and what happens when a reader stops."""
 
 import asyncio
+import inspect
 import itertools
 
 import pytest
@@ -240,3 +241,9 @@ def test_every_entry_point_gives_one_bos_and_the_same_ids(tiny_chat):
     assert expected.count(tokenizer.bos_token_id) == 1
     assert tokenizer.encode(text).count(tokenizer.bos_token_id) == 2
     assert [output.prompt_token_ids for output in outputs] == [expected] * 6
+
+
+@pytest.mark.parametrize("name", ["sleep", "add_lora", "get_stats", "reset_prefix_cache"])
+def test_inspect_tells_which_control_calls_are_awaited(name):
+    assert inspect.iscoroutinefunction(getattr(AsyncLLM, name))
+    assert not inspect.iscoroutinefunction(getattr(LLM, name))

@@ -1,5 +1,6 @@
 """A user's connector, good or bad, and the settings that are refused."""
 
+import psutil
 import pytest
 
 from hotloop import ConfigError, EngineArgs, KVTransferConfig
@@ -78,6 +79,7 @@ def test_a_class_that_cannot_work_fails_at_start_up(tiny_llama, tmp_path, change
 
 OFFLOAD = {"kv_connector": "OffloadingConnector"}
 DECODE, PREFILL = KVTransferConfig.decode, KVTransferConfig.prefill
+HOST_GIB = psutil.virtual_memory().total / 2**30
 
 
 @pytest.mark.parametrize(
@@ -85,6 +87,7 @@ DECODE, PREFILL = KVTransferConfig.decode, KVTransferConfig.prefill
     [
         (None, {"kv_offloading_size": 1, "enable_prefix_caching": False}, "enable_prefix_caching"),
         (None, {"kv_offloading_size": 1e6}, "this machine has"),
+        (None, {"kv_offloading_size": HOST_GIB / 3, "data_parallel_size": 4}, "each of 4 replicas"),
         (OFFLOAD, {}, "kv_offloading_size"),
         (OFFLOAD | {"kv_role": "kv_producer"}, {"kv_offloading_size": 1}, "kv_both"),
         (OFFLOAD | {"kv_connector_extra_config": {"block_size": 4}}, {}, "block_size"),
@@ -106,3 +109,9 @@ DECODE, PREFILL = KVTransferConfig.decode, KVTransferConfig.prefill
 def test_a_setting_that_cannot_be_honoured_is_refused(config, arguments, message):
     with pytest.raises(ConfigError, match=message):
         resolve_connectors(EngineArgs("unused", kv_transfer_config=config, **arguments))
+
+
+@pytest.mark.parametrize("option", ["distributed_executor_backend", "data_parallel_backend"])
+def test_offloading_under_ray_is_not_held_to_this_machines_memory(option):
+    args = EngineArgs("unused", kv_offloading_size=2**19, **{option: "ray"})
+    assert resolve_connectors(args) == (None, 2**49)

@@ -192,3 +192,12 @@ def test_a_fine_tuned_checkpoint_keeps_its_language_and_task(saved, tmp_path):
         assert (found.language, found.segments[0].token_ids) == ("nl", expected)
         asked = llm.transcribe(audio, language="de", task="transcribe", **short)
         assert asked.language == "de" and SAID["german"].startswith(asked.text)
+
+
+def test_a_server_without_the_extra_says_so_as_it_starts(server, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['python_multipart'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with serving(tmp_path, WHISPER_TINY, "--max-num-seqs", 1) as bare:
+        assert "without python_multipart: pip install 'hotloop[audio]'" in bare.log
+        assert "hotloop[audio]" in error_of(bare.http.post(PATH, files=FILE), 400)["message"]
+    assert "hotloop[audio]" not in server.log

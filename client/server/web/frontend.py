@@ -17,6 +17,7 @@ from hotloop.client.server.engine import ServedEngine
 from hotloop.client.server.service import Service
 from hotloop.client.server.settings import Settings
 from hotloop.client.server.web.app import build_app
+from hotloop.client.speech.audio import missing_modules
 
 BACKLOG = 4096
 
@@ -40,6 +41,9 @@ def run_frontend(
 ) -> None:
     """`on_ready` gets the model's name. Raises `EngineDeadError` if the engine stops for good."""
     service = Service(engine, settings, ledger, index)
+    hears = "transcription" in engine.config.model.tasks
+    if hears and index == 0 and (missing := " and ".join(missing_modules())):
+        _log.warning("uploads will be refused without %s: pip install 'hotloop[audio]'", missing)
     _tune_interpreter()
     uvloop.run(_serve(service, settings, listener, on_ready))
 
