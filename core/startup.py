@@ -3,7 +3,7 @@
 import dataclasses
 import time
 
-from hotloop.core import memory_plan, pooling
+from hotloop.core import memory_plan, pooling, revisions
 from hotloop.core.executor.base import Executor, Owner, Report
 from hotloop.core.executor.distributed import DistributedExecutor
 from hotloop.core.executor.processes import ProcessLauncher
@@ -30,7 +30,7 @@ def make_executor(args: EngineArgs, owner: Owner) -> Executor:
 
 def start(args: EngineArgs, executor: Executor, report: Report) -> EngineConfig:
     began = time.monotonic()
-    model, device = executor.inspect(args, report)
+    model, device = executor.inspect(revisions.pin(args), report)
     fitted = _fit_to_sharing(_fit_to_model(args, model, device, report), device, report)
     config = pooling.fit_config(args, resolve_config(fitted, model, device, report))
     report(f"Loading {model.name} on {device.name} in {config.dtype}")

@@ -230,12 +230,13 @@ def test_a_hub_drafter_is_fetched_in_one_format_only(layout, tmp_path, monkeypat
     cache.mkdir()
 
     def snapshot_download(name, revision, allow_patterns, **options):
-        assert (name, revision) == ("org/drafter", "v2")
+        assert (name, revision) == ("org/drafter", "org/drafter at v2")
         for path in (path for x in allow_patterns for path in (tmp_path / "drafter").glob(x)):
             shutil.copy(path, cache)
         return str(cache)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    monkeypatch.setattr("hotloop.core.revisions.commit_of", lambda *given: " at ".join(given))
     with start(**arguments) as llm:
         assert llm.config.model.drafter.method == pair.method
     assert {path.name for path in cache.iterdir()} == {"config.json", pair.file}

@@ -168,6 +168,7 @@ def test_a_saved_folder_loads_from_the_hub(llm, tmp_path, monkeypatch):
         return cache
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("hotloop.core.revisions.commit_of", lambda name, revision: revision)
     with start("some/model") as again:
         assert trace(again) == trace(llm)
 

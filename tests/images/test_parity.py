@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 
 from hotloop import SamplingParams
+from hotloop.core.revisions import commit_of
 from tests.images.support import (
     IMAGE,
     Reference,
@@ -107,9 +108,9 @@ def test_smolvlm_sees_what_transformers_sees():
         {"type": "text", "text": "What color is the circle?"},
     ]
     params = SamplingParams(temperature=0, max_tokens=16, logprobs=3)
-    files = ["*.json", "model.safetensors"]
+    files, commit = ["*.json", "model.safetensors"], commit_of(SMOLVLM, None)
     reference = Reference(
-        snapshot_download(SMOLVLM, allow_patterns=files, ignore_patterns="onnx/*")
+        snapshot_download(SMOLVLM, revision=commit, allow_patterns=files, ignore_patterns="onnx/*")
     )
     with start(SMOLVLM, dtype="float32", max_num_batched_tokens=50, max_model_len=512) as llm:
         for options in ({"do_image_splitting": False}, {"size": {"longest_edge": 600}}):

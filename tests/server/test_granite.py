@@ -6,6 +6,7 @@ import openai
 import pydantic
 import pytest
 
+from hotloop.core.revisions import commit_of
 from tests.server.support import serving, user
 
 GRANITE = "ibm-granite/granite-3.3-2b-instruct"
@@ -23,7 +24,8 @@ class GetTemperature(pydantic.BaseModel):
 def test_granite_calls_a_tool_and_reports_its_answer(tmp_path):
     from huggingface_hub import snapshot_download
 
-    folder = snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    files = ["*.json", "*.safetensors", "*.txt"]
+    folder = snapshot_download(GRANITE, revision=commit_of(GRANITE, None), allow_patterns=files)
     messages = user("How warm is it in Paris right now, in Celsius?")
     options = {"model": "granite", "temperature": 0, "max_tokens": 80, "timeout": 500}
     options["tools"] = [openai.pydantic_function_tool(GetTemperature)]

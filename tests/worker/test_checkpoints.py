@@ -247,6 +247,7 @@ def test_only_the_indexed_weights_of_a_usable_hub_model_are_fetched(sharded, tmp
         return cache
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr("hotloop.core.revisions.commit_of", lambda name, revision: revision)
     awq = {"quantization_config": {"quant_method": "awq"}}
     assert_refused("some/model", "awq", hf_overrides=awq)
     assert not list(cache.glob("*.safetensors"))
