@@ -26,7 +26,7 @@ def read_template(template: str | os.PathLike[str]) -> str:
     if isinstance(template, str) and ("{{" in template or "{%" in template):
         return template
     try:
-        return Path(template).read_text(encoding="utf-8")
+        return Path(os.path.expanduser(template)).read_text(encoding="utf-8")
     except (OSError, ValueError) as error:
         raise InvalidRequestError(
             "chat_template", f"is neither Jinja text nor a readable file: {error}"

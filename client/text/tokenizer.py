@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, as the rest of the client uses it."""
 
+import os
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -30,7 +31,7 @@ class Tokenizer:
             raise ConfigError(str(error)) from None
         name = args.tokenizer or args.model
         revision = args.revision if name == args.model else None
-        pretrained = load_pretrained(name, revision, args.trust_remote_code)
+        pretrained = load_pretrained(os.path.expanduser(name), revision, args.trust_remote_code)
         if template is not None:
             pretrained.chat_template = template
         with blaming_files(name):  # some faults show only once a text is encoded

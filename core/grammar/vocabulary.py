@@ -1,6 +1,7 @@
 """The tokenizer as llguidance needs it: the bytes of every token, in a trie."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ def load_vocabulary(args: EngineArgs, model_size: int) -> LLTokenizer:
     """
     name = args.tokenizer or args.model
     revision = args.revision if name == args.model else None
+    name = os.path.expanduser(name)
     if described := _read(name, revision, "tokenizer.json"):
         _add_tokens(described, _read(name, revision, "tokenizer_config.json"))
     else:
@@ -35,7 +37,7 @@ def load_vocabulary(args: EngineArgs, model_size: int) -> LLTokenizer:
 
 
 def _read(name: str, revision: str | None, filename: str) -> dict[str, Any]:
-    path = Path(name).expanduser() / filename
+    path = Path(name, filename)
     if not path.parent.is_dir():
         from huggingface_hub import errors, hf_hub_download
 

@@ -285,3 +285,11 @@ def test_an_idle_engine_uses_under_one_percent_of_a_core(llm):
     before = sum(core.cpu_times()[:2]) + time.process_time()
     time.sleep(3)
     assert sum(core.cpu_times()[:2]) + time.process_time() - before < 0.03
+
+
+def test_a_model_and_a_template_may_be_named_from_the_home_folder(tiny_chat, tmp_path, monkeypatch):
+    shutil.copytree(tiny_chat, tmp_path / "model")
+    (tmp_path / "chat.jinja").write_text("red {{ messages[0].content }}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with in_process("~/model", chat_template="~/chat.jinja") as llm:
+        assert llm.chat(HELLO, greedy())[0].prompt == "red hello"
