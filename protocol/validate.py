@@ -56,8 +56,9 @@ def check_sampling_params(params: SamplingParams) -> None:
     _strings("bad_words", params.bad_words)
     if params.stop and not params.detokenize:
         raise InvalidRequestError("stop", "stop strings need detokenize=True")
-    if type(params.output_kind).__name__ != "RequestOutputKind":
-        raise _wrong("output_kind", "a RequestOutputKind", params.output_kind)
+    kind = type(params.output_kind)  # vLLM's class has the same name, and equals none of ours
+    if (kind.__module__, kind.__name__) != ("hotloop.protocol.params", "RequestOutputKind"):
+        raise _wrong("output_kind", "hotloop's RequestOutputKind", params.output_kind)
     if params.structured_outputs is not None:
         check_structured_outputs(params.structured_outputs)
 

@@ -1,12 +1,19 @@
 """Engine arguments and token ids are taken in any usual form, or refused by name."""
 
+import enum
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from hotloop import ConfigError, EngineArgs, InvalidRequestError, UnknownArgumentError
+from hotloop import (
+    ConfigError,
+    EngineArgs,
+    InvalidRequestError,
+    SamplingParams,
+    UnknownArgumentError,
+)
 from hotloop.protocol.validate import token_array
 
 
@@ -49,3 +56,9 @@ def test_token_ids_come_in_any_sequence(ids):
 def test_what_is_not_a_token_id_is_refused(ids):
     with pytest.raises(InvalidRequestError, match="ids: "):
         token_array("ids", ids)
+
+
+def test_the_output_kind_of_another_library_is_refused():
+    theirs = enum.Enum("RequestOutputKind", {"DELTA": 1}, module="vllm.sampling_params")
+    with pytest.raises(InvalidRequestError, match="output_kind: must be hotloop's"):
+        SamplingParams(output_kind=theirs.DELTA)
