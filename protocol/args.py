@@ -193,10 +193,11 @@ class EngineArgs:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in kwargs.keys() - known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise UnknownArgumentError(
-                f"unknown engine argument {name!r}; the nearest name is {nearest!r}"
-            )
+            if near := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
+                hint = f"the nearest name is {near[0]!r}"
+            else:
+                hint = "leave it out, or see docs/vllm.md for what replaces vLLM's arguments"
+            raise UnknownArgumentError(f"unknown engine argument {name!r}; {hint}")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

@@ -22,6 +22,12 @@ def test_an_unknown_argument_suggests_the_nearest_name():
         EngineArgs("m", max_model_length=5)
 
 
+@pytest.mark.parametrize("name", ["swap_space", "enable_chunked_prefill"])
+def test_an_unknown_argument_suggests_no_unrelated_name(name):
+    with pytest.raises(UnknownArgumentError, match=f"'{name}'; leave it out"):
+        EngineArgs("m", **{name: 1})
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
