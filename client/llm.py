@@ -14,7 +14,7 @@ from hotloop.client.pooling.builder import Given
 from hotloop.client.pooling.calls import PoolingCalls
 from hotloop.client.pooling.outputs import refused
 from hotloop.client.progress import ProgressBar
-from hotloop.client.prompts import PromptType, as_batch, text_of
+from hotloop.client.prompts import PromptType, as_batch, for_chat, text_of
 from hotloop.client.request import Request
 from hotloop.client.speech.audio import Audio
 from hotloop.client.speech.transcription import TranscribeOptions, Transcriber, Transcription
@@ -96,8 +96,7 @@ class LLM(BlockingFrontend, PoolingCalls):
         )
         media = (self._builder.media.modality, mm_processor_kwargs)
         texts = [_attempt(chat_format.prompt, each, *media) for each in _conversations(messages)]
-        # The template writes the special tokens itself.
-        tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}
+        tokenization = for_chat(tokenization_kwargs)
         rows = self._prepare(texts, sampling_params, lora_request, priority, tokenization, on_error)
         return self._run(rows, use_tqdm, on_error)
 

@@ -65,20 +65,21 @@ class Tokenization:
 
     @classmethod
     def of(cls, kwargs: Mapping[str, Any] | None, max_model_len: int) -> Self:
-        if not isinstance(kwargs, Mapping | None):
-            raise _bad_tokenization(f"must be a dict, got {reprlib.repr(kwargs)}")
-        options = dict(kwargs or {})
-        for name, value in options.items():
-            _check_tokenization_option(name, value)
+        options = _checked_tokenization(kwargs)
         if options.get("max_length") and not options.get("truncation"):
             raise _bad_tokenization("max_length needs truncation=True")
         longest = max_model_len - 1
-        keep_last = options.get("truncate_prompt_tokens")
+        keep_last = int(options.get("truncate_prompt_tokens") or 0) or None
         return cls(
             options.get("add_special_tokens"),
             int(options.get("max_length") or longest) if options.get("truncation") else None,
             longest if keep_last == -1 else keep_last,
         )
+
+
+def for_chat(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """`tokenization_kwargs` for text from a template, which writes the special tokens itself."""
+    return {"add_special_tokens": False, **_checked_tokenization(kwargs)}
 
 
 def as_batch(prompts: PromptType | Iterable[PromptType]) -> list[Any]:
@@ -189,6 +190,16 @@ def _fields_of(given: Any) -> Mapping[str, Any]:
 def _truncate(token_ids: np.ndarray, options: Tokenization) -> np.ndarray:
     token_ids = token_ids[: options.max_length]
     return token_ids[-options.keep_last :] if options.keep_last else token_ids
+
+
+def _checked_tokenization(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The options that are set. None stands for the default."""
+    if not isinstance(kwargs, Mapping | None):
+        raise _bad_tokenization(f"must be a dict, got {reprlib.repr(kwargs)}")
+    options = dict(kwargs or {})
+    for name, value in options.items():
+        _check_tokenization_option(name, value)
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _check_tokenization_option(name: str, value: Any) -> None:

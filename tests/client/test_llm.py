@@ -293,3 +293,15 @@ def test_a_model_and_a_template_may_be_named_from_the_home_folder(tiny_chat, tmp
     monkeypatch.setenv("HOME", str(tmp_path))
     with in_process("~/model", chat_template="~/chat.jinja") as llm:
         assert llm.chat(HELLO, greedy())[0].prompt == "red hello"
+
+
+def test_chat_checks_tokenization_kwargs_and_takes_none_for_the_default(llm):
+    def ids(kwargs):
+        template = "{{ messages[0].content }} red"
+        (output,) = llm.chat(HELLO, greedy(1), chat_template=template, tokenization_kwargs=kwargs)
+        return output.prompt_token_ids
+
+    assert ids({"add_special_tokens": None}) == ids(None) != ids({"add_special_tokens": True})
+    assert ids({"truncate_prompt_tokens": np.uint32(1)}) == ids(None)[-1:]
+    with pytest.raises(InvalidRequestError, match="tokenization_kwargs: must be a dict"):
+        ids(3)
