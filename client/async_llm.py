@@ -17,7 +17,7 @@ from hotloop.client.frontend import (
     StatLoggers,
     seconds,
 )
-from hotloop.client.labels import Labels
+from hotloop.client.labels import Labels, as_ids
 from hotloop.client.loop_driver import LoopDriver
 from hotloop.client.options import Options
 from hotloop.client.outputs import RequestOutput
@@ -121,7 +121,7 @@ class AsyncLLM(Frontend, Awaiting):
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End every stream with one of these ids, with `finish_reason="abort"`."""
-        ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        ids = as_ids(request_id)
         for id_ in ids:
             self._checking.pop(id_, None)
         if requests := self._streaming.find(ids):

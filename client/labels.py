@@ -1,8 +1,11 @@
 """Finds live requests by the ids that callers gave them, which need not be unique."""
 
+import reprlib
 from collections.abc import Iterable
+from typing import Any
 
 from hotloop.client.request import Request
+from hotloop.protocol.errors import InvalidRequestError
 
 
 class Labels:
@@ -25,5 +28,13 @@ class Labels:
             del self._requests[request.request_id]
 
     def find(self, request_ids: str | Iterable[str]) -> list[Request]:
-        labels = [request_ids] if isinstance(request_ids, str) else set(request_ids)
+        labels = as_ids(request_ids)
         return [request for label in labels for request in self._requests.get(label, ())]
+
+
+def as_ids(request_ids: str | Iterable[str]) -> set[str]:
+    is_one = isinstance(request_ids, str) or not isinstance(request_ids, Iterable)
+    ids: list[Any] = [request_ids] if is_one else list(request_ids)
+    if wrong := [id_ for id_ in ids if not isinstance(id_, str)]:
+        raise InvalidRequestError("request_id", f"must be text, got {reprlib.repr(wrong[0])}")
+    return set(ids)

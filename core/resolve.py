@@ -152,7 +152,7 @@ def _context(args: EngineArgs, model: ModelInfo, report: Report) -> int:
     if asked > model.max_positions:
         raise ConfigError(
             f"max_model_len={asked} is longer than the {model.max_positions} positions that "
-            f"{model.name} covers; lower it, or extend the model's RoPE through hf_overrides"
+            f"{model.name} covers; lower it or, if it uses RoPE, extend that through hf_overrides"
         )
     return asked
 

@@ -280,7 +280,7 @@ def _strings(field: str, values: object) -> None:
 def _token_ids(field: str, ids: object) -> None:
     if ids is None:
         return
-    if not isinstance(ids, ID_COLLECTIONS):
+    if not isinstance(ids, ID_COLLECTIONS) or getattr(ids, "ndim", 1) != 1:
         raise _wrong(field, "a list of token ids", ids)
     for token in ids:
         if not is_integer(token) or not 0 <= token < 2**31:

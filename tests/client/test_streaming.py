@@ -243,6 +243,18 @@ def test_every_entry_point_gives_one_bos_and_the_same_ids(tiny_chat):
     assert [output.prompt_token_ids for output in outputs] == [expected] * 6
 
 
+def test_an_abort_names_an_id_that_is_not_text(tiny_chat):
+    args = EngineArgs(tiny_chat, device="cpu", multiprocess=False)
+    with LLMEngine(args) as engine, AsyncLLM(args) as streaming:
+        engine.add_request("1", "hello", greedy(2))
+        for ids in (1, ["1", 1]):
+            with pytest.raises(InvalidRequestError, match="must be text, got 1"):
+                engine.abort_request(ids)
+            with pytest.raises(InvalidRequestError, match="must be text, got 1"):
+                run(streaming.abort(ids))
+        assert drain(engine)[-1].outputs[0].finish_reason == "length"
+
+
 @pytest.mark.parametrize("name", ["sleep", "add_lora", "get_stats", "reset_prefix_cache"])
 def test_inspect_tells_which_control_calls_are_awaited(name):
     assert inspect.iscoroutinefunction(getattr(AsyncLLM, name))
