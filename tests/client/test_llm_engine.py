@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 
+import numpy as np
 import pytest
 import zmq
 
@@ -74,6 +75,12 @@ def test_a_bad_token_id_in_any_field_is_refused_by_name(engine, survives, field,
         setattr(params, field, {token: 1.0} if field == "logit_bias" else [token])
     with survives(), pytest.raises(InvalidRequestError, match=f"^{field}: .*{token}"):
         engine.add_request("bad", {"prompt_token_ids": prompt}, params)
+
+
+@pytest.mark.parametrize("field", ["stop_token_ids", "allowed_token_ids"])
+def test_an_array_of_ids_needs_one_dimension(field):
+    with pytest.raises(InvalidRequestError, match=f"^{field}: must be a list of token ids"):
+        SamplingParams(**{field: np.array(3)})
 
 
 @pytest.mark.parametrize("prompt", ["", [], {"prompt_token_ids": []}, {}])
