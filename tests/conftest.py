@@ -1,5 +1,6 @@
 """Set-up for every test: kernels run on the GPU if there is one, else in Triton's interpreter."""
 
+import gc
 import os
 import signal
 
@@ -28,6 +29,15 @@ def pytest_runtest_setup(item):
         pytest.skip("runs only with --slow")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Each shutdown of an engine collects garbage, and would walk all of transformers' objects."""
+    gc.freeze()
+    yield
+    gc.collect()
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -169,7 +169,9 @@ def test_a_model_with_no_known_format_can_still_be_made_to_call(words):
     assert not words.allows(plan, ALICE)
 
 
-@pytest.mark.parametrize("form", ["hermes", "llama", "mistral args", "granite"])
+@pytest.mark.parametrize(
+    "form", ["hermes", "llama", pytest.param("mistral args", marks=pytest.mark.slow), "granite"]
+)
 def test_the_most_tools_that_a_request_may_have_can_be_called(form):
     words, (sign, write) = vocabulary("special"), FORMATS[form]
     tools = [tool(f"tool_{n}", closed(**{f"key_{n}": {"type": "string"}})) for n in range(512)]

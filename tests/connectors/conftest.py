@@ -1,6 +1,5 @@
-"""A private address, and engines that end quickly."""
+"""A private address, and a model with a tokenizer."""
 
-import gc
 import shutil
 
 import pytest
@@ -19,11 +18,3 @@ def address():
 @pytest.fixture(scope="session")
 def model(tiny_llama, tmp_path_factory):
     return save_tokenizer(shutil.copytree(tiny_llama, tmp_path_factory.mktemp("kv") / "model"))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def frozen_heap():
-    """Each shutdown collects garbage, which would walk all of transformers' objects."""
-    gc.freeze()
-    yield
-    gc.unfreeze()

@@ -88,7 +88,7 @@ def play(rng, windows=(), **arguments):
     )
 
 
-@pytest.mark.parametrize("second_block_size", [None, 2, 3])
+@pytest.mark.parametrize("second_block_size", [None, pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("scheduling_policy", ["fcfs", "priority"])
 @pytest.mark.parametrize("async_scheduling", [False, True])
 def test_every_request_ends_with_its_own_tokens_and_nothing_leaks(
@@ -137,7 +137,7 @@ def test_a_pipeline_changes_no_token_and_leaks_nothing(speculation):
     assert min(seen["preemptions"], seen["cached"]) > 100
 
 
-@pytest.mark.parametrize("method", [None, "ngram", "eagle"])
+@pytest.mark.parametrize("method", [None, pytest.param("ngram", marks=pytest.mark.slow), "eagle"])
 def test_sliding_windows_change_no_token_and_leak_nothing(method):
     seen = Counter()
     for seed in range(60):

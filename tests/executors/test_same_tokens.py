@@ -15,7 +15,7 @@ from tests.support.checkpoints import GPT2, SMOLLM
     ("model", "tensor", "stages"),
     [
         (GPT2, 2, 1),
-        (SMOLLM, 3, 1),
+        pytest.param(SMOLLM, 3, 1, marks=pytest.mark.slow),
         pytest.param(SMOLLM, 1, 2, marks=pytest.mark.slow),
         pytest.param(GPT2, 2, 2, marks=pytest.mark.slow),
     ],

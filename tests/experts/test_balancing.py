@@ -49,7 +49,14 @@ def test_a_rebalance_goes_by_the_window_and_not_by_older_load(model, capfd):
     assert capfd.readouterr().err.count("balancedness") == 1
 
 
-@pytest.mark.parametrize("arguments", [{}, {"tensor_parallel_size": 2}, {"quantization": "fp8"}])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"tensor_parallel_size": 2},
+        pytest.param({"quantization": "fp8"}, marks=pytest.mark.slow),
+    ],
+)
 def test_weights_are_right_after_a_move_however_they_came(skewed, arguments, tmp_path):
     plain = {name: value for name, value in arguments.items() if name == "quantization"}
     pushed = trained(skewed, 1).state_dict()

@@ -1,6 +1,5 @@
 """Every fuzzer has a quick run and a long one. FUZZ_SEED gives both of them other inputs."""
 
-import gc
 import os
 
 import pytest
@@ -25,11 +24,3 @@ def confined(tmp_path_factory):
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         patch.chdir(tmp_path_factory.mktemp("cwd"))
         yield
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """Each shutdown of an engine collects garbage."""
-    gc.freeze()
-    yield
-    gc.unfreeze()

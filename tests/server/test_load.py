@@ -59,7 +59,7 @@ def test_a_thousand_streams_finish_with_flat_memory(chat_model, tmp_path):
     assert max(growth) < 8 * 2**20, sizes
 
 
-@pytest.mark.parametrize("logprobs", [False, True])
+@pytest.mark.parametrize("logprobs", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_client_that_stops_reading_delays_nobody_and_loses_nothing(server, logprobs):
     length = 1500  # several times what the buffers hold
     body = {"messages": HELLO, "n": 3, "max_tokens": length, "ignore_eos": True, "stream": True}

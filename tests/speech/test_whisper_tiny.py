@@ -170,7 +170,7 @@ def test_the_async_client_transcribes_too():
     "saved",
     [
         {"language": "dutch", "task": "transcribe"},
-        {"language": "<|nl|>", "task": "translate"},
+        pytest.param({"language": "<|nl|>", "task": "translate"}, marks=pytest.mark.slow),
         {"forced_decoder_ids": [[1, 50271], [2, 50358]]},
     ],
 )
