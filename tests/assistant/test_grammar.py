@@ -170,7 +170,13 @@ def test_a_model_with_no_known_format_can_still_be_made_to_call(words):
 
 
 @pytest.mark.parametrize(
-    "form", ["hermes", "llama", pytest.param("mistral args", marks=pytest.mark.slow), "granite"]
+    "form",
+    [
+        pytest.param("hermes", marks=pytest.mark.slow),
+        "llama",
+        pytest.param("mistral args", marks=pytest.mark.slow),
+        "granite",
+    ],
 )
 def test_the_most_tools_that_a_request_may_have_can_be_called(form):
     words, (sign, write) = vocabulary("special"), FORMATS[form]

@@ -76,7 +76,10 @@ def play(rng, harness, prefill=None):
     return Counter(counts)
 
 
-@pytest.mark.parametrize(("offloads", "store"), [(True, None), (False, STORE), (True, STORE)])
+@pytest.mark.parametrize(
+    ("offloads", "store"),
+    [(True, None), pytest.param(False, STORE, marks=pytest.mark.slow), (True, STORE)],
+)
 def test_slow_and_failing_loads_change_no_token_and_leak_nothing(offloads, store):
     seen = Counter()
     for seed in [*range(40), 1088]:  # the last has a request that no longer fits once it has loaded

@@ -106,7 +106,7 @@ def test_every_request_ends_with_its_own_tokens_and_nothing_leaks(
 
 
 @pytest.mark.parametrize("method", ["ngram", "eagle"])
-@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.parametrize("async_scheduling", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_drafts_change_no_token_and_leak_nothing(async_scheduling, method):
     seen = Counter()
     for seed in range(50):

@@ -53,7 +53,7 @@ def test_a_rebalance_goes_by_the_window_and_not_by_older_load(model, capfd):
     "arguments",
     [
         {},
-        {"tensor_parallel_size": 2},
+        pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.slow),
         pytest.param({"quantization": "fp8"}, marks=pytest.mark.slow),
     ],
 )

@@ -64,6 +64,7 @@ def replays(monkeypatch):
 
 
 @pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the real thing")
+@pytest.mark.slow
 def test_replicas_replay_the_same_graphs_before_and_after_experts_move(replays, tmp_path):
     model = save_tiny(tmp_path, "mixtral", num_hidden_layers=1)
     options = {"enable_eplb": True, "eplb_config": {"num_redundant_experts": 1}}

@@ -70,7 +70,7 @@ async def stream_all(engine, finished):
     return results, [logprob for each in logprobs for logprob in each]
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("replicas", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_ten_kills_under_32_seeded_streams_change_no_output(tiny_chat, replicas):
     async def disturbed(engine):
         finished = []

@@ -27,7 +27,9 @@ def assert_serves(llm, reference, length=4):
     assert_greedy(reference, generate(llm, PROMPTS, length, logprobs=3))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3-moe", "granite-moe"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", pytest.param("qwen3-moe", marks=pytest.mark.slow), "granite-moe"]
+)
 def test_discarded_weights_come_back_under_either_set_of_names(family, tmp_path):
     model = save_tiny(tmp_path / "model", family)
     old, new = load_reference(model), randomize(tiny_model(family), 64, seed=1)
