@@ -85,6 +85,7 @@ def test_every_row_of_a_messy_file_gets_its_one_outcome(model, tmp_path):
     assert output.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_replies_of_the_library(model, engine, tmp_path):
     options = [{"seed": n, "max_tokens": 4 + n, "ignore_eos": True} for n in range(24)]
     rows = [row(str(n), prompt="hello", **each) for n, each in enumerate(options)]

@@ -22,6 +22,7 @@ OPTIONS = {"max_tokens": 8, "n": 2, "seed": 3, "frequency_penalty": 0.5}
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")
+@pytest.mark.slow
 def test_a_served_pair_equals_one_engine_and_outlives_its_prefill_engine(model, address, tmp_path):
     prompts = [random_ids(70, seed) for seed in range(20)]
     with start(model, skip_tokenizer_init=False) as llm:

@@ -47,7 +47,7 @@ def test_every_family_equals_transformers_when_chunked_cached_and_preempted(
     check_under_pressure(model, load_reference(model), prompts, async_scheduling)
 
 
-@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.parametrize("async_scheduling", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("model", [SMOLLM, GPT2])
 def test_real_models_equal_transformers_when_chunked_cached_and_preempted(model, async_scheduling):
     prompts = AutoTokenizer.from_pretrained(model)([OPENING + end for end in ENDINGS]).input_ids

@@ -43,6 +43,7 @@ def expected(tiny_llama):
         return tokens_of(llm)
 
 
+@pytest.mark.slow
 def test_ranks_on_two_nodes_give_the_tokens_of_one_and_leave_nothing(tiny_llama, expected):
     seen, log = on_ray("across_nodes", tiny_llama)
     assert seen["tokens"] == expected

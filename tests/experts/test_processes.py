@@ -106,6 +106,7 @@ def test_two_three_two_replicas_under_traffic_lose_and_change_nothing(llm, long_
     run_loop(main())
 
 
+@pytest.mark.slow
 def test_a_killed_replica_takes_the_group_with_it_and_streams_resume(llm, long_alone):
     cores = [core_of(llm, replica) for replica in (0, 1)]
 

@@ -135,6 +135,7 @@ def test_eagle3_reads_the_inputs_of_transformers_layers(tmp_path):
 
 
 @pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the real thing")
+@pytest.mark.slow
 def test_the_triton_path_replays_graphs_of_transformers_code(tmp_path):
     model = save(tmp_path, "olmoe", num_hidden_layers=1, num_attention_heads=2)
     with triton_path((1, 2, 16)) as graphs, start(model, max_num_batched_tokens=32) as llm:

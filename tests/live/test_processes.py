@@ -152,6 +152,7 @@ def test_joining_a_trainer_that_never_answers_fails_in_time(llm, old):
     assert_serves(llm, old, version=0)
 
 
+@pytest.mark.slow
 def test_the_policy_gradient_example_learns_on_policy(tmp_path, pytestconfig):
     model, script = save_tokenizer(save_tiny(tmp_path)), "examples/policy_gradient.py"
     result = python(pytestconfig.rootpath / script, "--model", model, "--learning-rate", "3e-3")

@@ -110,6 +110,7 @@ def test_a_split_that_cuts_a_block_of_scales_is_refused(tmp_path):
 
 
 @pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the real thing")
+@pytest.mark.slow
 def test_graphs_replay_the_collectives_on_the_triton_path(tmp_path):
     model = save_tiny(tmp_path / "model", "llama-biased", num_hidden_layers=1, vocab_size=323)
     shelf = Shelf(model, tmp_path)

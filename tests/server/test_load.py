@@ -37,6 +37,7 @@ async def wave(server):
     assert all(await asyncio.gather(*(finish(*stream) for stream in streams)))
 
 
+@pytest.mark.slow
 def test_a_thousand_streams_finish_with_flat_memory(chat_model, tmp_path):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # With large steps, whichever wave happens to have the largest raises the core's memory once.

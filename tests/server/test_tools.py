@@ -71,6 +71,7 @@ def test_each_choice_streams_its_own_call_with_one_id_and_one_name(reciting):
     assert len({first.id for first, *_ in deltas}) == 4
 
 
+@pytest.mark.slow
 def test_a_call_that_is_cut_off_anywhere_ends_with_length(reciting):
     options = {"model": "reciter", "messages": user("Weather"), "tools": TOOLS[1:]}
     create = functools.partial(reciting.sdk.chat.completions.create, temperature=0)

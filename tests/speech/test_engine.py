@@ -74,6 +74,7 @@ def test_a_deep_sleep_and_new_weights_leave_nothing_stale(tiny_whisper):
 
 
 @pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the real thing")
+@pytest.mark.slow
 def test_the_triton_path_replays_graphs_and_equals_transformers(tiny_whisper):
     with (
         triton_path((2, 8)) as graphs,

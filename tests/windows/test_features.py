@@ -59,6 +59,7 @@ def test_gemmas_weights_survive_sleep_and_an_update(gemma):
     "family",
     ["gemma3", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gemma2", "phi4-mini"))],
 )
+@pytest.mark.slow
 def test_the_triton_path_equals_transformers_with_replayed_graphs(family, tmp_path):
     layers = {"num_hidden_layers": 3, "layer_types": [SLIDING, FULL, SLIDING], "sliding_window": 6}
     model = save(tmp_path, family, **layers if "gemma" in family else {})
