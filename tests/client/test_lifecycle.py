@@ -190,7 +190,7 @@ def test_five_engines_in_turn_leave_nothing_behind(tiny_llama):
     assert run(in_loop())[-1].outputs[0].token_ids == expected
     assert resources()[:2] == before[:2]
     # The system counts a thread for a moment after Python has joined it.
-    wait_until(lambda: resources()[2] <= before[2], 5)
+    wait_until(lambda: resources() == before, 5)
 
 
 def test_an_in_process_engine_leaves_no_thread_or_descriptor(tiny_llama):
