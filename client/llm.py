@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Self, Unpack
 
 from hotloop.client.frontend import Attachment, BlockingFrontend
 from hotloop.client.llm_engine import LLMEngine
@@ -16,17 +16,15 @@ from hotloop.client.pooling.outputs import refused
 from hotloop.client.progress import ProgressBar
 from hotloop.client.prompts import PromptType, as_batch, for_chat, text_of
 from hotloop.client.request import Request
+from hotloop.client.rows import BatchAdapters, BatchPriority, OnError, Rows, attempt
 from hotloop.client.speech.audio import Audio
 from hotloop.client.speech.transcription import TranscribeOptions, Transcriber, Transcription
 from hotloop.client.text.chat import ChatFormat, Conversation
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import InvalidRequestError
-from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.params import RequestOutputKind, SamplingParams
 
-OnError = Literal["raise", "return"]
 BatchParams = SamplingParams | Sequence[SamplingParams | None] | None
-BatchAdapters = LoRARequest | Sequence[LoRARequest | None] | None
 UseTqdm = bool | Callable[..., Any]
 
 
@@ -51,7 +49,7 @@ class LLM(BlockingFrontend, PoolingCalls):
         *,
         use_tqdm: UseTqdm = True,
         lora_request: BatchAdapters = None,
-        priority: int | Sequence[int] | None = None,
+        priority: BatchPriority = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         on_error: OnError = "raise",
     ) -> list[RequestOutput]:
@@ -62,10 +60,9 @@ class LLM(BlockingFrontend, PoolingCalls):
         `on_error="return"` its result carries the error, and the others run.
         """
         batch = as_batch(prompts)
-        rows = self._prepare(
-            batch, sampling_params, lora_request, priority, tokenization_kwargs, on_error
-        )
-        return self._run(rows, use_tqdm, on_error)
+        rows = Rows(len(batch), priority, lora_request, on_error)
+        self._add_prompts(rows, batch, sampling_params, tokenization_kwargs)
+        return self._run(rows, use_tqdm)
 
     def chat(
         self,
@@ -80,7 +77,7 @@ class LLM(BlockingFrontend, PoolingCalls):
         tools: list[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
-        priority: int | Sequence[int] | None = None,
+        priority: BatchPriority = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         on_error: OnError = "raise",
     ) -> list[RequestOutput]:
@@ -95,10 +92,10 @@ class LLM(BlockingFrontend, PoolingCalls):
             chat_template_kwargs,
         )
         media = (self._builder.media.modality, mm_processor_kwargs)
-        texts = [_attempt(chat_format.prompt, each, *media) for each in _conversations(messages)]
-        tokenization = for_chat(tokenization_kwargs)
-        rows = self._prepare(texts, sampling_params, lora_request, priority, tokenization, on_error)
-        return self._run(rows, use_tqdm, on_error)
+        texts = [attempt(chat_format.prompt, each, *media) for each in _conversations(messages)]
+        rows = Rows(len(texts), priority, lora_request, on_error)
+        self._add_prompts(rows, texts, sampling_params, for_chat(tokenization_kwargs))
+        return self._run(rows, use_tqdm)
 
     def transcribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcription:
         """Write down a recording of any length: a path, a file's bytes, or (samples, rate)."""
@@ -108,35 +105,21 @@ class LLM(BlockingFrontend, PoolingCalls):
             job.accept([result.outputs[0] for result in results])
         return job.result()
 
-    def _prepare(
+    def _add_prompts(
         self,
+        rows: Rows,
         batch: list[Any],
         params: BatchParams,
-        lora_request: BatchAdapters,
-        priority: int | Sequence[int] | None,
         tokenization_kwargs: Mapping[str, Any] | None,
-        on_error: OnError,
-    ) -> list[Request | RequestOutput]:
-        """A request for each row that can run, and a result for each that cannot."""
-        _check_on_error(on_error)
-        priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
-        adapters = _one_each("lora_request", lora_request, len(batch))
-        options = self._options(_one_each("sampling_params", params, len(batch)))
+    ) -> None:
+        options = self._options(rows.one_each("sampling_params", params))
         prompts = self._builder.prompts(batch, tokenization_kwargs)
-        rows: list[Request | RequestOutput] = []
         for row, given in enumerate(batch):
             request_id = next(self._request_ids)
             # `chat` gives an error in place of a conversation that it could not render.
             prompt = given if isinstance(given, InvalidRequestError) else prompts[row]
-            build = partial(self._builder.request, adapter=adapters[row])
-            built = _attempt(build, request_id, prompt, options[row], priorities[row])
-            if isinstance(built, Request):
-                rows.append(built)
-            elif on_error == "return":
-                rows.append(RequestOutput.refused(request_id, text_of(given), built))
-            else:
-                raise _located(built, row, len(batch))
-        return rows
+            refuse = partial(RequestOutput.refused, request_id, text_of(given))
+            rows.add(self._builder.request, request_id, prompt, options[row], refuse=refuse)
 
     def _pool(  # type: ignore[override]
         self,
@@ -147,44 +130,32 @@ class LLM(BlockingFrontend, PoolingCalls):
         truncate_prompt_tokens: int | None = None,
         use_tqdm: UseTqdm = True,
         lora_request: BatchAdapters = None,
-        priority: int | Sequence[int] | None = None,
+        priority: BatchPriority = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         on_error: OnError = "raise",
     ) -> list[Any]:
         """What `generate` is to prompts, for every pooling task."""
-        _check_on_error(on_error)
-        priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
-        adapters = _one_each("lora_request", lora_request, len(batch))
-        each = _one_each("pooling_params", params, len(batch))
+        rows = Rows(len(batch), priority, lora_request, on_error)
+        each = rows.one_each("pooling_params", params)
         distinct = {id(one): one for one in each or [params or None]}
         recipe = partial(self._pooling.recipe, task=task, keep=truncate_prompt_tokens)
         recipes = {key: recipe(one) for key, one in distinct.items()}
         given = [(row, recipes[id(one)]) for row, one in zip(batch, each, strict=True)]
-        rows: list[Any] = []
-        for row, read in enumerate(self._pooling.read(given, tokenization_kwargs)):
+        for read in self._pooling.read(given, tokenization_kwargs):
             request_id = next(self._request_ids)
-            build = partial(self._pooling.request, priority=priorities[row], adapter=adapters[row])
-            if isinstance(built := _attempt(build, request_id, read), Request):
-                rows.append(built)
-            elif on_error == "return":
-                rows.append(refused(request_id, built))
-            else:
-                raise _located(built, row, len(batch))
-        return self._run(rows, use_tqdm, on_error)
+            rows.add(self._pooling.request, request_id, read, refuse=partial(refused, request_id))
+        return self._run(rows, use_tqdm)
 
     def _options(self, params: list[Any]) -> list[Options | InvalidRequestError]:
         """Each row's checked params. An object that many rows share is checked once."""
         final = RequestOutputKind.FINAL_ONLY
         distinct = {id(each): each for each in params}
-        options = {key: _attempt(self._builder.options, p, final) for key, p in distinct.items()}
+        options = {key: attempt(self._builder.options, p, final) for key, p in distinct.items()}
         return [options[id(each)] for each in params]
 
-    def _run(
-        self, rows: list[Request | RequestOutput], use_tqdm: UseTqdm, on_error: OnError
-    ) -> list[RequestOutput]:
-        """Submit the rows that are requests, and put each one's result in its place."""
-        requests = {row: index for index, row in enumerate(rows) if isinstance(row, Request)}
-        results: list[Any] = list(rows)
+    def _run(self, rows: Rows, use_tqdm: UseTqdm) -> list[Any]:
+        """Submit the requests, and wait for the result of each."""
+        requests = rows.requests
         finished: list[Request] = []
         bar = None
         with self._turn:
@@ -196,9 +167,7 @@ class LLM(BlockingFrontend, PoolingCalls):
                 while done < len(requests):
                     self._session.wait()
                     for request in finished[done:]:
-                        if request.error is not None and on_error == "raise":
-                            raise _located(request.error, requests[request], len(rows))
-                        results[requests[request]] = request.take_output()
+                        rows.finish(request)
                         tokens_in += len(request.prompt.token_ids)
                     done = len(finished)
                     if bar is not None:
@@ -210,40 +179,7 @@ class LLM(BlockingFrontend, PoolingCalls):
             finally:
                 if bar is not None:
                     bar.close()
-        return results
-
-
-def _check_on_error(on_error: object) -> None:
-    if on_error not in ("raise", "return"):
-        raise InvalidRequestError("on_error", f"must be 'raise' or 'return', got {on_error!r}")
-
-
-def _attempt(function: Callable[..., Any], *args: Any) -> Any:
-    """The function's result, or the error that it raises or that one of its arguments is."""
-    for arg in args:
-        if isinstance(arg, InvalidRequestError):
-            return arg
-    try:
-        return function(*args)
-    except InvalidRequestError as error:
-        return error
-
-
-def _located(error: Exception, row: int, count: int) -> Exception:
-    if count > 1:
-        error.add_note(f"This is about prompt {row} of {count}, counting from 0.")
-    return error
-
-
-def _one_each(field: str, value: Any, count: int) -> list[Any]:
-    """A value for each of `count` prompts, from one for all or from a list."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if not isinstance(value, list | tuple | range):
-        return [value] * count
-    if len(value) != count:
-        raise InvalidRequestError(field, f"has {len(value)} entries for {count} prompts")
-    return list(value)
+        return rows.results
 
 
 def _conversations(messages: Any) -> list[Any]:
