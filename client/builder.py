@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hotloop.client.labels import checked_id
 from hotloop.client.media.reader import MediaReader
 from hotloop.client.options import Options
 from hotloop.client.outputs import RequestMetrics
@@ -77,8 +78,7 @@ class RequestBuilder:
         adapter: LoRARequest | None = None,
         pooling: Pool | None = None,
     ) -> Request:
-        if not isinstance(request_id, str):
-            raise InvalidRequestError("request_id", f"must be text, got {request_id!r}")
+        checked_id(request_id)
         if not isinstance(trace_headers, Mapping | None):
             raise InvalidRequestError("trace_headers", f"must be a dict, got {trace_headers!r}")
         if adapter is not None:

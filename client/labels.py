@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Iterable
-from typing import Any
 
 from hotloop.client.request import Request
 from hotloop.protocol.errors import InvalidRequestError
@@ -27,14 +26,16 @@ class Labels:
         if not namesakes:
             del self._requests[request.request_id]
 
-    def find(self, request_ids: str | Iterable[str]) -> list[Request]:
-        labels = as_ids(request_ids)
-        return [request for label in labels for request in self._requests.get(label, ())]
+    def find(self, request_ids: set[str]) -> list[Request]:
+        return [request for label in request_ids for request in self._requests.get(label, ())]
 
 
-def as_ids(request_ids: str | Iterable[str]) -> set[str]:
-    is_one = isinstance(request_ids, str) or not isinstance(request_ids, Iterable)
-    ids: list[Any] = [request_ids] if is_one else list(request_ids)
-    if wrong := [id_ for id_ in ids if not isinstance(id_, str)]:
-        raise InvalidRequestError("request_id", f"must be text, got {reprlib.repr(wrong[0])}")
-    return set(ids)
+def checked_id(request_id: object) -> str:
+    if not isinstance(request_id, str):
+        raise InvalidRequestError("request_id", f"must be text, got {reprlib.repr(request_id)}")
+    return request_id
+
+
+def as_ids(given: str | Iterable[str]) -> set[str]:
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    return set(map(checked_id, [given] if is_one else given))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from hotloop.client.frontend import Attachment, BlockingFrontend, StatLoggers
-from hotloop.client.labels import Labels
+from hotloop.client.labels import Labels, as_ids
 from hotloop.client.outputs import RequestOutput
 from hotloop.client.pooling.params import PoolingParams
 from hotloop.client.prompts import PromptType
@@ -92,7 +92,7 @@ class LLMEngine(BlockingFrontend):
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop every request with one of these ids. They give no more outputs."""
         with self._turn:
-            requests = self._unfinished.find(request_ids)
+            requests = self._unfinished.find(as_ids(request_ids))
             self._session.abort(requests)
             for request in requests:
                 self._unfinished.remove(request)
