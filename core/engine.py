@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from functools import partial
+from typing import Any
 
 from hotloop.core import startup
 from hotloop.core.adapters import Adapters, Reply
@@ -66,6 +67,11 @@ class EngineCore:
         if self.in_flight or self._can_step() or self.adapters.pending:
             return True
         return self.transfers is not None and self.transfers.pending
+
+    @property
+    def sockets(self) -> list[Any]:
+        """Beside a client's message, news on any of these can give it work."""
+        return list(self.transfers.sockets) if self.transfers else []
 
     def step(self) -> None:
         """Launch the next batch before reading the last one's tokens."""

@@ -1,6 +1,7 @@
 """The core of a replica whose experts also serve the other replicas, so that all step together."""
 
 import hmac
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -38,6 +39,10 @@ class LockstepCore(EngineCore):
         self._replica, self._lifeline, self._key = replica, lifeline, key
         self._held = True
         self.live.others_busy = True
+
+    @property
+    def sockets(self) -> list[Any]:
+        return [*self.lockstep.peers, *super().sockets]
 
     def _can_step(self) -> bool:
         return self.lockstep.is_due(self._stance())

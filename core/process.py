@@ -8,7 +8,7 @@ import os
 import time
 import traceback
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import msgspec
 import zmq
@@ -48,9 +48,7 @@ def busy_loop(
     while True:
         if not core.has_work and not probation.can_admit:
             lifeline.activity = "idle"
-            peers = core.lockstep.peers if isinstance(core, LockstepCore) else []
-            sockets = [endpoint.socket, *peers, *(core.transfers.sockets if core.transfers else ())]
-            watched: list[Any] = [(each, zmq.POLLIN) for each in sockets]
+            watched = [(each, zmq.POLLIN) for each in (endpoint.socket, *core.sockets)]
             patience = core.live.patience
             zmq.zmq_poll(watched, math.ceil(1000 * patience) if patience else -1)
             lifeline.activity = "stepping"
