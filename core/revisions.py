@@ -1,18 +1,17 @@
 """Turns a Hub branch or tag into a commit, once, so that every file and rank has the same one."""
 
 import dataclasses
-import os
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.args import EngineArgs, is_on_hub
 
 
 def pin(args: EngineArgs) -> EngineArgs:
     drafts = args.speculative_config
-    if drafts and drafts.model and drafts.model not in ("ngram", "[ngram]"):
-        drafts = replace(drafts, revision=_pinned(drafts.model, drafts.revision))
+    if drafts and drafts.checkpoint:
+        drafts = replace(drafts, revision=_pinned(drafts.checkpoint, drafts.revision))
     revision = _pinned(args.model, args.revision)
     return dataclasses.replace(args, revision=revision, speculative_config=drafts)
 
@@ -31,4 +30,4 @@ def commit_of(name: str, revision: str | None) -> str | None:
 
 
 def _pinned(name: str, revision: str | None) -> str | None:
-    return revision if os.path.exists(os.path.expanduser(name)) else commit_of(name, revision)
+    return commit_of(name, revision) if is_on_hub(name) else revision

@@ -49,6 +49,11 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True,
     adaptive: bool = True
     """Verify fewer drafts when they are often wrong or the batch is large."""
 
+    @property
+    def checkpoint(self) -> str | None:
+        """`model`, unless that is vLLM's other way to name the n-gram method."""
+        return None if self.model in ("ngram", "[ngram]") else self.model
+
 
 class RayPlacement(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Where in a Ray cluster an engine's ranks go."""
@@ -270,6 +275,11 @@ def checked(engine_args: object) -> EngineArgs:
     if not isinstance(engine_args, EngineArgs):
         raise ConfigError(f"engine_args must be hotloop's EngineArgs, got {engine_args!r}")
     return dataclasses.replace(engine_args)
+
+
+def is_on_hub(name: str) -> bool:
+    """Whether a model's name is to be looked up there, since it is no path."""
+    return not os.path.exists(os.path.expanduser(name))
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """What every core of an engine must agree with, so that no restart swaps the model unnoticed."""
 
 import dataclasses
-import os
 from pathlib import Path
 
 import msgspec
@@ -9,7 +8,7 @@ import msgspec
 from hotloop.client.fleet import stamps
 from hotloop.client.fleet.adapter_book import AdapterBook
 from hotloop.client.fleet.stamps import Stamps
-from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.args import EngineArgs, is_on_hub
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.endpoint import check_version
 from hotloop.protocol.errors import CheckpointError
@@ -48,10 +47,9 @@ class Baseline:
         self.live = LiveState()
         self.adapters = AdapterBook()
         self._torch_version = ""
-        self._from_hub = _is_on_hub(args.model)
-        self._drafter_from_hub = _is_on_hub(
-            args.speculative_config and args.speculative_config.model
-        )
+        self._from_hub = is_on_hub(args.model)
+        drafts = args.speculative_config
+        self._drafter_from_hub = bool(drafts and drafts.checkpoint and is_on_hub(drafts.checkpoint))
         # Taken before any core reads them. The Hub's files need none: a commit names their content.
         self._weights = Stamps(stamps.model_files(args))
         self._drafter = Stamps(stamps.drafter_files(args) - stamps.model_files(args))
@@ -130,7 +128,3 @@ class Baseline:
         if config.load_format == "dummy":  # the same seed draws other numbers elsewhere
             facts["the source of dummy weights"] = f"torch {torch_version} on {config.device.name}"
         return facts
-
-
-def _is_on_hub(name: object) -> bool:
-    return isinstance(name, str) and not os.path.exists(os.path.expanduser(name))

@@ -38,9 +38,9 @@ def model_files(args: EngineArgs) -> set[Path]:
 
 def drafter_files(args: EngineArgs) -> set[Path]:
     drafts = args.speculative_config
-    if drafts is None or drafts.model is None or args.load_format == "dummy":
+    if drafts is None or drafts.checkpoint is None or args.load_format == "dummy":
         return set()
-    folder = _absolute(drafts.model)
+    folder = _absolute(drafts.checkpoint)
     return weight_files(folder) | set(folder.glob("*.bin")) | set(folder.glob("*.pt"))
 
 
