@@ -25,18 +25,22 @@ class PaddedBatch(NamedTuple):
 
 
 def pad_batches(
-    entries: Entries, block_table: Tensor, positions: Tensor, layout: HeadLayout
+    entries: Entries, table: Tensor, positions: Tensor, layout: HeadLayout, classes: float = 2
 ) -> list[PaddedBatch]:
-    """The indices that every layer of a step shares."""
+    """The indices that every layer of a step shares.
+
+    classes: how many batches the lengths between one power of two and the next are sorted into.
+    """
     lengths = layout.keys_read(entries)
-    kinds = np.ceil(np.log2(entries.counts)) * 100 + np.ceil(2 * np.log2(lengths.clip(min=64)))
+    doublings = np.log2(lengths.clip(min=64) / 32)
+    kinds = np.ceil(np.log2(entries.counts)) * 100 + np.ceil(classes * doublings)
     batches = []
     for kind in np.unique(kinds):
         members = np.flatnonzero(kinds == kind)
         most = max(_MOST_KEYS // int(lengths[members].max()), 1)
         for start in range(0, len(members), most):
-            chosen = Entries(*(a[members[start : start + most]] for a in entries))
-            batches.append(_pad(chosen, block_table, positions, layout))
+            chosen = entries.take(members[start : start + most])
+            batches.append(_pad(chosen, table, positions, layout))
     return batches
 
 

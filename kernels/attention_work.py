@@ -19,6 +19,9 @@ class Entries(NamedTuple):
     firsts: np.ndarray
     """Where each request's tokens begin in the batch."""
 
+    def take(self, which: np.ndarray) -> "Entries":
+        return Entries(*(field[which] for field in self))
+
 
 class HeadLayout(NamedTuple):
     heads: int

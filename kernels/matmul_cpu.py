@@ -1,4 +1,4 @@
-"""float32 products on an x86 CPU, where `F.linear` is MKL, which is slow on AMD's processors."""
+"""float32 products on a CPU. `F.linear` is slow for a few tokens, and on AMD's processors."""
 
 import functools
 
@@ -7,6 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotloop.kernels.runtime import power_of_two
+
+_PANEL = 32
+_MOST_PANELLED_TOKENS = 64
+_MOST_UNTRANSPOSED_TOKENS = 12
 
 
 @functools.cache
@@ -21,10 +25,34 @@ def mkl_is_slow() -> bool:
         return False
 
 
+def wants_column_major() -> bool:
+    """For a few tokens, it is up to 1.5 times faster everywhere but in MKL on Intel."""
+    return mkl_is_slow() or not torch.backends.mkl.is_available()
+
+
 def matmul_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The same as `F.linear`. It is faster only for a column-major weight."""
-    if not (mkl_is_slow() and x.is_cpu and x.dtype == torch.float32 and weight.stride(0) == 1):
-        return F.linear(x, weight, bias)
+    """The same as `F.linear`, and faster if the weight's layout follows `wants_column_major`."""
+    if x.is_cpu and x.dtype == torch.float32:
+        if mkl_is_slow() and weight.stride(0) == 1:
+            return _without_mkl(x, weight, bias)
+        is_few = 1 < len(x) <= _MOST_PANELLED_TOKENS
+        if is_few and not wants_column_major() and len(weight) % _PANEL == 0:
+            return _by_panels(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def _by_panels(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """MKL copies a large matrix into a layout of its own at every call, but not a small one."""
+    panels = weight.unflatten(0, (-1, _PANEL))
+    if len(x) <= _MOST_UNTRANSPOSED_TOKENS:
+        y = torch.bmm(x.expand(len(panels), -1, -1), panels.mT).transpose(0, 1)
+    else:
+        y = torch.bmm(panels, x.T.contiguous().expand(len(panels), -1, -1)).permute(2, 0, 1)
+    y = y.contiguous().flatten(1)
+    return y if bias is None else y.add_(bias)
+
+
+def _without_mkl(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if (tokens := len(x)) != 1:
         # oneDNN builds and keeps a kernel of most of a megabyte for each shape, so it sees few.
         if padding := -tokens % max(power_of_two(tokens) // 8, 4):

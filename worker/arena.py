@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.kernels import runtime
+from hotloop.kernels.matmul_cpu import wants_column_major
 from hotloop.protocol.live import Tag
 from hotloop.worker.device import needing
 from hotloop.worker.live.cuda_memory import CudaRegion
@@ -114,8 +115,8 @@ def materialize(model: nn.Module, dtype: torch.dtype, arenas: Arenas, use: Use) 
     for weight in model.parameters():
         kind = dtype if weight.dtype == torch.float32 else weight.dtype
         planned[weight] = torch.empty(weight.shape, dtype=kind, device="meta")
-        if weight.ndim == 2 and kind == torch.float32 and not runtime.target_of(arenas.device):
-            # A CPU multiplies a few tokens by a column-major matrix up to 1.5 times faster.
+        on_cpu = not runtime.target_of(arenas.device)
+        if weight.ndim == 2 and kind == torch.float32 and on_cpu and wants_column_major():
             planned[weight] = torch.empty(weight.shape[::-1], dtype=kind, device="meta").T
     tensors = arenas.carve(list(planned.values()), "the model", use)
     tensors += arenas.carve(apart, "the model's buffers", "kept") if apart else []

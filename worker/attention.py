@@ -3,9 +3,11 @@
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hotloop.kernels.attention import attend_triton
+from hotloop.kernels.attention_cpu import attend_cpu, sparse_batches
 from hotloop.kernels.attention_torch import attend_torch, pad_batches
 from hotloop.kernels.attention_work import Entries, HeadLayout, WorkPlanner
 from hotloop.protocol.config import EngineConfig
@@ -58,10 +60,15 @@ class TorchAttention:
         return ()
 
     def bind(self, grid: Grid, positions: Tensor) -> Attend:
-        batches = pad_batches(self._entries, self._block_table, positions, self._layout)
+        entries, table, layout = self._entries, self._block_table, self._layout
+        in_place = (entries.counts == 1) & (table.is_cpu and layout.cache_dtype == torch.float32)
+        gathered = pad_batches(entries.take(~in_place), table, positions, layout)
+        sparse = sparse_batches(entries.take(in_place), table, positions, layout)
 
         def attend(queries: Tensor, cache: Tensor, out: Tensor, scale: float, cap: float) -> None:
-            attend_torch(queries, cache, out, batches, scale, cap)
+            attend_torch(queries, cache, out, gathered, scale, cap)
+            for batch in sparse:
+                attend_cpu(queries, cache, out, batch, scale, cap)
 
         return attend
 

@@ -179,6 +179,17 @@ def test_column_major_products_on_a_cpu_equal_double_precision(threads, tokens, 
         torch.set_num_threads(before)
 
 
+@pytest.mark.parametrize("tokens", [1, 2, 12, 13, 64, 65])
+@pytest.mark.parametrize("outputs", [45, 96])
+def test_row_major_products_on_a_cpu_equal_double_precision(tokens, outputs, monkeypatch):
+    monkeypatch.setattr("hotloop.kernels.matmul_cpu.wants_column_major", lambda: False)
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(tokens, 70), torch.randn(outputs, 70), torch.randn(outputs)
+    exact = x.double() @ weight.double().T
+    torch.testing.assert_close(matmul_cpu(x, weight, None), exact.float())
+    torch.testing.assert_close(matmul_cpu(x, weight, bias), (exact + bias).float())
+
+
 def test_products_on_a_cpu_keep_little_memory_for_each_batch_size(on_amd):
     weight, x = torch.randn(576, 960).T, torch.randn(400, 576)
     matmul_cpu(x, weight, None)
