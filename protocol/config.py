@@ -77,7 +77,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     """Set if the model pools its hidden states, in which case it does not generate."""
 
     def check_task(self, task: str) -> None:
-        check_task(task, self.tasks, self.name)
+        check_task(task, self.tasks, self.name, self.media is not None)
 
 
 class KVGroup(msgspec.Struct, frozen=True):

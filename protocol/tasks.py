@@ -15,9 +15,9 @@ _WAYS_TO_GAIN = {
 }
 
 
-def check_task(task: str, supported: Sequence[str], model: str) -> None:
+def check_task(task: str, supported: Sequence[str], model: str, has_media: bool) -> None:
     if task not in supported:
-        advice = f"; {_WAYS_TO_GAIN[task]}" if task in _WAYS_TO_GAIN else ""
+        advice = f"; {_WAYS_TO_GAIN[task]}" if task in _WAYS_TO_GAIN and not has_media else ""
         raise InvalidRequestError(
             "model", f"{model} supports {', '.join(supported)}, but not {task!r}{advice}"
         )

@@ -25,6 +25,8 @@ _MOST_VALUES_A_SECOND = 6 * 48_000
 """With the limit on duration, it bounds the work for a small file of many silent channels."""
 _LOUDEST = 1e6
 _PIECE = 2**16
+_MOST_BAD_PACKETS = 1000
+_MOST_BAD_SHARE = 0.1
 _PCM = ("u8", "s8", "s16le", "s16be", "s24le", "s24be", "s32le", "f32le", "f64le", "alaw", "mulaw")
 _CODECS = (
     *("flac", "alac", "mp3", "mp3float", "mp2", "mp2float", "aac", "vorbis", "opus", "libopus"),
@@ -61,6 +63,8 @@ def load(audio: Audio, max_seconds: float = MAX_SECONDS) -> np.ndarray:
             audio = Path(audio).read_bytes()
         except OSError as error:
             raise _bad(f"cannot read {os.fspath(audio)!r}: {error.strerror}") from None
+        except ValueError as error:
+            raise _bad(f"cannot read {reprlib.repr(audio)}: {error}") from None
     if isinstance(audio, bytes):
         return _joined(_decode(audio, max_seconds))
     samples, rate = read_array(audio)
@@ -106,7 +110,7 @@ def _decode(data: bytes, max_seconds: float) -> Iterator[Piece]:
             stream = container.streams.audio[0]
             if (codec := getattr(stream.codec_context, "name", "unknown")) not in _CODECS:
                 raise _bad(f"the codec {codec!r} is not supported")
-            for frame in container.decode(stream):
+            for frame in _frames(av, container.demux(stream)):
                 _check_rate(frame.sample_rate)
                 # Counted here, since a header may claim any duration.
                 seconds += frame.samples / frame.sample_rate
@@ -118,6 +122,23 @@ def _decode(data: bytes, max_seconds: float) -> Iterator[Piece]:
     except (av.FFmpegError, OSError) as error:
         problem = f"is not a readable wav, flac, mp3, ogg, m4a or webm file: {error.strerror}"
         raise _bad(problem) from None
+
+
+def _frames(av: Any, packets: Iterable[Any]) -> Iterator[Any]:
+    """Like a player, skip a few packets that are no sound, such as the tags between two files."""
+    good, errors = 0, []
+    for packet in packets:
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError as error:
+            errors.append(error)
+            if len(errors) > _MOST_BAD_PACKETS:
+                raise
+            continue
+        good += len(frames)
+        yield from frames
+    if len(errors) > good * _MOST_BAD_SHARE:
+        raise errors[0]
 
 
 def _mono(frame: Any) -> np.ndarray:

@@ -35,7 +35,8 @@ class TranscribeOptions(TypedDict, total=False):
     timestamps: bool
     """Whether the model times each phrase. Otherwise a segment is a whole window."""
     sampling_params: SamplingParams | None
-    """For each window. By default it is decoded greedily, to its end."""
+    """For each window. By default it is decoded greedily. It is decoded to its end unless
+    `max_tokens` is changed from its default."""
     max_seconds: float
 
 
@@ -49,6 +50,8 @@ class Segment:
     window_start: float
     avg_logprob: float | None
     """Over its window, if the sampling params ask for logprobs."""
+    is_cut: bool = False
+    """Whether `max_tokens` or the context ended it, so that words may be missing."""
 
     @property
     def compression_ratio(self) -> float:
@@ -89,8 +92,9 @@ class Transcriber:
         asked = options.get("language")
         self._language = self._language_token(language if asked is None else asked)
         self._hint = self._hint_tokens(options.get("prompt"), config.max_model_len)
-        params = options.get("sampling_params") or SamplingParams(temperature=0, max_tokens=None)
-        self._params = replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
+        params = options.get("sampling_params") or SamplingParams(temperature=0)
+        most = None if params.max_tokens == SamplingParams().max_tokens else params.max_tokens
+        self._params = replace(params, max_tokens=most, output_kind=RequestOutputKind.FINAL_ONLY)
         self._samples = reading.load(audio, options.get("max_seconds", reading.MAX_SECONDS))
         self.windows = cut(self._samples, self._speech.window)
         """Those that are still to be transcribed."""
@@ -145,7 +149,9 @@ class Transcriber:
                 text = b"".join(pieces[token] for token in said).decode(errors="replace")
             if text:
                 times = (start / SAMPLE_RATE, end / SAMPLE_RATE)
-                self._segments.append(Segment(*times, text, said, window.start / SAMPLE_RATE, mean))
+                is_cut = end == window.stop and output.finish_reason == "length"
+                segment = Segment(*times, text, said, window.start / SAMPLE_RATE, mean, is_cut)
+                self._segments.append(segment)
 
         if not self._timed:
             said = [token for token in ids if token < self._speech.end]

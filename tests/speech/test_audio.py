@@ -61,6 +61,19 @@ def test_arrays_and_unnamed_channels_give_it_too():
         assert_is_the_tone(load(audio))
 
 
+def test_a_packet_that_is_no_sound_is_skipped_unless_there_are_many():
+    mp3 = encoded(tone(16_000, seconds=2), "mp3", "libmp3lame")
+    assert len(load(mp3 + mp3)) == pytest.approx(4 * 16_000, rel=0.05)
+    assert_is_the_tone(load(mp3 + bytes(2000))[:16_000])
+    flac = encoded(tone(16_000, seconds=2), "flac", "flac")
+    assert len(load(flac[: len(flac) * 9 // 10])) > 1.5 * 16_000
+    damaged = bytearray(mp3)
+    for at in range(2000, len(mp3), 3000):
+        damaged[at : at + 2000] = bytes(len(damaged[at : at + 2000]))
+    with pytest.raises(InvalidRequestError, match="not a readable"):
+        load(bytes(damaged))
+
+
 def test_sound_above_the_models_range_does_not_fold_into_it():
     assert np.abs(load((tone(44_100, hertz=12_000), 44_100))[100:-100]).max() < 1e-3
 
@@ -80,6 +93,7 @@ def test_sound_above_the_models_range_does_not_fold_into_it():
         ((np.zeros(9), "fast"), "sample rate"),
         (np.zeros((2, 2, 2)), "one or two dimensions"),
         ("no-such-file.wav", "cannot read"),
+        ("a\0b", "cannot read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -58,6 +58,15 @@ def test_the_tokens_are_those_of_transformers():
         assert (found.text, found.language) == (SAID["german"], "de")
         with pytest.raises(InvalidRequestError, match="supports transcription"):
             llm.chat(HELLO)
+        with pytest.raises(InvalidRequestError, match=r"but not 'embed'$"):
+            llm.embed("Hello")
+        samples, said, _ = talk(2)
+        whole, cut = (
+            llm.transcribe(samples, language="en", sampling_params=SamplingParams(**params))
+            for params in ({"temperature": 0}, {"temperature": 0, "max_tokens": 3})
+        )
+        assert len(whole.segments[0].token_ids) > 15 and words(whole.text) == said
+        assert [each.segments[0].is_cut for each in (whole, cut)] == [False, True]
 
 
 def test_a_long_stereo_mp3_loses_and_doubles_no_word(server, long_talk):
