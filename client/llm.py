@@ -13,6 +13,7 @@ from hotloop.client.outputs import RequestOutput
 from hotloop.client.pooling.builder import Given
 from hotloop.client.pooling.calls import PoolingCalls
 from hotloop.client.pooling.outputs import refused
+from hotloop.client.pooling.scoring import Scoring
 from hotloop.client.progress import ProgressBar
 from hotloop.client.prompts import PromptType, as_batch, for_chat, text_of
 from hotloop.client.request import Request
@@ -126,6 +127,8 @@ class LLM(BlockingFrontend, PoolingCalls):
         batch: list[Given],
         params: Any,
         task: str | None,
+        scoring: Scoring | None = None,
+        /,
         *,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: UseTqdm = True,
@@ -139,9 +142,10 @@ class LLM(BlockingFrontend, PoolingCalls):
         each = rows.one_each("pooling_params", params)
         distinct = {id(one): one for one in each or [params or None]}
         recipe = partial(self._pooling.recipe, task=task, keep=truncate_prompt_tokens)
-        recipes = {key: recipe(one) for key, one in distinct.items()}
-        given = [(row, recipes[id(one)]) for row, one in zip(batch, each, strict=True)]
-        for read in self._pooling.read(given, tokenization_kwargs):
+        checked = {key: recipe(one) for key, one in distinct.items()}
+        recipes = [checked[id(one)] for one in each]
+        recipes = scoring.by_side(recipes) if scoring else recipes
+        for read in self._pooling.read(batch, recipes, tokenization_kwargs):
             request_id = next(self._request_ids)
             rows.add(self._pooling.request, request_id, read, refuse=partial(refused, request_id))
         return self._run(rows, use_tqdm)

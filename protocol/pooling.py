@@ -36,6 +36,14 @@ class Dense(msgspec.Struct, frozen=True):
     """Of its own weights, if they are not with the model's."""
 
 
+class Chat(msgspec.Struct, frozen=True):
+    """How texts go into the chat template, for a model that was trained to read them there."""
+
+    as_parts: bool = False
+    """Whether a message's content is a list of parts, and not plain text."""
+    arguments: dict[str, bool | int | str | None] = {}
+
+
 class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
     """How a model's hidden states become its result."""
 
@@ -53,6 +61,7 @@ class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
     token_types: int = 1
     max_seq_length: Size | None = None
     lower_case: bool = False
+    chat: Chat | None = None
     prompts: dict[str, str] = {}
     default_prompt_name: str | None = None
     include_prompt: bool = True

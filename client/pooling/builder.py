@@ -12,9 +12,11 @@ from hotloop.client.builder import RequestBuilder
 from hotloop.client.options import Options
 from hotloop.client.pooling.outputs import PoolingOutput, PoolingRequestOutput
 from hotloop.client.pooling.params import PoolingParams, Recipe
+from hotloop.client.pooling.template import Template
 from hotloop.client.pooling.text import Frame
 from hotloop.client.prompts import Prompt, Tokenization, text_of
 from hotloop.client.request import Request
+from hotloop.client.rows import attempt
 from hotloop.client.sample import Sample
 from hotloop.client.text.tokenizer import Tokenizer
 from hotloop.protocol import validate
@@ -74,6 +76,9 @@ class PoolingBuilder:
         self._builder, self._config, self._tokenizer = builder, config, tokenizer
         params = SamplingParams(max_tokens=1, seed=0, detokenize=False)
         self._options = builder.options(params, RequestOutputKind.FINAL_ONLY)
+        chat = config.model.pooling.chat if config.model.pooling else None
+        self._template = Template(tokenizer, chat) if tokenizer and chat else None
+        self._cuts_starts = bool(tokenizer and tokenizer.pretrained.truncation_side == "left")
 
     def recipe(
         self, params: PoolingParams | None, task: str | None, keep: int | None = None
@@ -85,21 +90,19 @@ class PoolingBuilder:
 
     def read(
         self,
-        rows: Sequence[tuple[Given, Recipe]],
+        rows: Sequence[Given],
+        recipes: Sequence[Recipe],
         tokenization_kwargs: Mapping[str, Any] | None,
     ) -> list[Input | InvalidRequestError]:
         """Each row's tokens, or the reason that it has none. Texts are tokenized together."""
         asked = Tokenization.of(tokenization_kwargs, self._config.max_model_len + 1)
-        parts = [self._edited(part, recipe) for given, recipe in rows for part in given]
+        edited = [attempt(self._edited, *each, asked) for each in zip(rows, recipes, strict=True)]
+        parts = [part for row in edited if isinstance(row, list) for part in row]
         read = iter(self._builder.prompts(parts, {"add_special_tokens": False}))
-        inputs: list[Input | InvalidRequestError] = []
-        for given, recipe in rows:
-            prompts = [next(read) for _ in given]
-            try:
-                inputs.append(self._join(given, prompts, recipe, asked))
-            except InvalidRequestError as error:
-                inputs.append(error)
-        return inputs
+        prompts = [[next(read) for _ in row] if isinstance(row, list) else row for row in edited]
+        return [
+            attempt(self._join, *each, asked) for each in zip(rows, prompts, recipes, strict=True)
+        ]
 
     def request(self, request_id: str, read: Input, **options: Any) -> PoolingRequest:
         """options: those of `RequestBuilder.request`."""
@@ -117,7 +120,7 @@ class PoolingBuilder:
         **options: Any,
     ) -> PoolingRequest:
         recipe = self.recipe(params, None)
-        (read,) = self.read([((prompt,), recipe)], tokenization_kwargs)
+        (read,) = self.read([(prompt,)], [recipe], tokenization_kwargs)
         if isinstance(read, InvalidRequestError):
             raise read
         return self.request(request_id, read, **options)
@@ -127,14 +130,25 @@ class PoolingBuilder:
         make = self._tokenizer
         return {n: Frame.of(make, n) if make else Frame.bare(n) for n in (1, 2)}
 
-    def _edited(self, part: Any, recipe: Recipe) -> Any:
+    def _template_for(self, given: Given, asked: Tokenization) -> Template | None:
+        """It takes the place of the special tokens, and so goes where they would."""
+        return self._template if _is_framed(given, asked) else None
+
+    def _edited(self, given: Given, recipe: Recipe, asked: Tokenization) -> list[Any]:
         """Without token types, and with its text as sentence-transformers would have it."""
-        fields = dict(part) if isinstance(part, Mapping) else None
-        if fields is not None:
-            fields.pop("token_type_ids", None)
-        if _is_text(part) and (text := text_of(part)):
-            return (fields or {}) | {"prompt": self._cased(recipe.prompt + text)}
-        return part if fields is None else fields
+        parts = [
+            {k: v for k, v in x.items() if k != "token_type_ids"} if isinstance(x, Mapping) else x
+            for x in given
+        ]
+        texts = [text_of(part) if _is_text(part) else None for part in parts]
+        if template := self._template_for(given, asked):
+            fields = {k: v for x in parts if isinstance(x, Mapping) for k, v in x.items()}
+            return [fields | {"prompt": template.write(texts, recipe)}]
+        for index, (part, text) in enumerate(zip(parts, texts, strict=True)):
+            if text:
+                text = self._cased(text if index else recipe.prompt + text)
+                parts[index] = (part if isinstance(part, dict) else {}) | {"prompt": text}
+        return parts
 
     def _cased(self, text: str) -> str:
         info = self._config.model.pooling
@@ -146,28 +160,36 @@ class PoolingBuilder:
                 raise part
             if part.media:
                 raise InvalidRequestError("multi_modal_data", "is not supported by pooling tasks")
-        info, context = self._config.model.pooling, self._config.max_model_len
+        info, limit = self._config.model.pooling, self._limit(recipe, asked)
         assert info is not None
-        limits = [n for n in (recipe.keep, asked.keep_last, asked.max_length) if n is not None]
-        if (longest := max(limits, default=0)) > context:
-            problem = f"{longest} is more than the context (max_model_len) of {context}"
-            raise InvalidRequestError("truncate_prompt_tokens", problem)
-        limit = min((context if n == -1 else n for n in limits), default=None)
         is_text = all(map(_is_text, given))
         if not is_text and (recipe.names_prompt or asked.add_special_tokens):
             name = "prompt_name" if recipe.names_prompt else "add_special_tokens"
             raise InvalidRequestError(name, "needs a text prompt, not token ids")
-        # A lone list of ids is the whole prompt, but a pair has yet to be put together.
-        is_framed = (is_text or len(given) == 2) and asked.add_special_tokens is not False
-        frame = self._frames[len(given)] if is_framed else Frame.bare(len(given))
-        ids, types = frame.fill([part.token_ids.tolist() for part in read], limit)
-        pool = Pool(recipe.per_token, token_types=_own_types(given, len(read[0].token_ids), limit))
+        texts = [part.token_ids.tolist() for part in read]
+        keep_ends = is_text and self._cuts_starts
+        frame = Frame.bare(len(texts))
+        if template := self._template_for(given, asked):
+            if limit and len(texts[0]) > limit and not keep_ends:
+                frame = template.ending(len(given), recipe)
+        elif _is_framed(given, asked):
+            frame = self._frames[len(given)]
+        ids, types = frame.fill(texts, limit, keep_ends)
+        pool = Pool(recipe.per_token, token_types=_own_types(given, len(texts[0]), limit))
         if pool.token_types is None and info.token_types > 1 and any(types):
             pool.token_types = np.array(types, np.int32)
-        if is_text and recipe.prompt and not info.include_prompt:
+        if is_text and recipe.prompt and not (info.include_prompt or template):
             pool.skip = self._prompt_length(recipe.prompt, frame)
         salt = next((part.cache_salt for part in read if part.cache_salt is not None), None)
         return Input(Prompt(read[0].text, np.array(ids, np.int32), salt), pool, recipe)
+
+    def _limit(self, recipe: Recipe, asked: Tokenization) -> int | None:
+        context = self._config.max_model_len
+        limits = [n for n in (recipe.keep, asked.keep_last, asked.max_length) if n is not None]
+        if (longest := max(limits, default=0)) > context:
+            problem = f"{longest} is more than the context (max_model_len) of {context}"
+            raise InvalidRequestError("truncate_prompt_tokens", problem)
+        return min((context if n == -1 else n for n in limits), default=None)
 
     def _prompt_length(self, prompt: str, frame: Frame) -> int:
         """With the special tokens before it."""
@@ -180,6 +202,11 @@ def _is_text(prompt: Any) -> bool:
     if isinstance(prompt, Mapping):
         return prompt.get("prompt_token_ids") is None
     return isinstance(prompt, str)
+
+
+def _is_framed(given: Given, asked: Tokenization) -> bool:
+    """A lone list of ids is the whole prompt, but a pair has yet to be put together."""
+    return (len(given) == 2 or _is_text(given[0])) and asked.add_special_tokens is not False
 
 
 def _own_types(given: Given, length: int, limit: int | None) -> np.ndarray | None:

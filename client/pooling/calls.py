@@ -94,14 +94,16 @@ class PoolingCalls(abc.ABC):
         A cross-encoder gives its output for the pair, and an embedding model the cosine.
         """
         scoring = Scoring(as_batch(data_1), as_batch(data_2), self.config.model, "data_1")
-        outputs = self._pool(scoring.rows, pooling_params, "score", **options)
+        outputs = self._pool(scoring.rows, pooling_params, "score", scoring, **options)
         return list(map(ScoringRequestOutput.from_base, scoring.scores(outputs)))
 
     @abc.abstractmethod
     def process(self, prompt: Any, sampling_params: Any = None) -> Any: ...
 
     @abc.abstractmethod
-    def _pool(self, rows: list[Given], params: Any, task: Any, **options: Any) -> list[Pooled]: ...
+    def _pool(
+        self, rows: list[Given], params: Any, task: Any, scoring: Any = None, /, **options: Any
+    ) -> list[Pooled]: ...
 
 
 def _singly(prompts: Prompts) -> list[Given]:

@@ -2,8 +2,8 @@
 
 import copy
 import reprlib
-from dataclasses import dataclass
-from typing import Self, get_args
+from dataclasses import dataclass, replace
+from typing import Literal, Self, get_args
 
 import msgspec
 import numpy as np
@@ -15,7 +15,10 @@ from hotloop.protocol.pooling import Activation, PoolingInfo
 from hotloop.protocol.tasks import PoolingTask
 from hotloop.protocol.validate import is_integer
 
+Side = Literal["query", "document"]
+
 _SMALLEST_NORM = 1e-12
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
 class PoolingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -72,6 +75,7 @@ class Recipe:
     keep: int | None
     prompt: str
     names_prompt: bool
+    side: Side | None = None
 
     @classmethod
     def of(cls, params: PoolingParams | None, task: str | None, model: ModelInfo) -> Self:
@@ -100,6 +104,13 @@ class Recipe:
             prompt=_prompt(params.prompt_name, info),
             names_prompt=params.prompt_name is not None,
         )
+
+    def on(self, side: Side, info: PoolingInfo) -> Self:
+        """For one of two texts that are embedded apart. `prompt_name` is for the query."""
+        if side == "query" and self.names_prompt:
+            return replace(self, side=side)
+        name = next((name for name in _PROMPT_NAMES[side] if name in info.prompts), None)
+        return replace(self, side=side, prompt=_prompt(name, info), names_prompt=False)
 
     def finish(self, pooled: np.ndarray) -> np.ndarray:
         """A new array, from the engine's read-only [width] or [tokens, width]."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from hotloop.client.pooling.builder import Given
 from hotloop.client.pooling.outputs import Pooled, PoolingOutput
-from hotloop.client.pooling.params import unit
+from hotloop.client.pooling.params import Recipe, unit
 from hotloop.protocol.config import ModelInfo
 from hotloop.protocol.errors import InvalidRequestError
 
@@ -23,7 +23,8 @@ class Scoring:
             problem = f"has {len(queries)} entries for {len(documents)} documents; give one, "
             raise InvalidRequestError(field, problem + "or one for each")
         count, places = len(queries), range(len(documents))
-        self._is_cross = bool(model.pooling and model.pooling.labels)
+        assert model.pooling is not None
+        self._info, self._is_cross = model.pooling, bool(model.pooling.labels)
         self._pairs = [(index % count, count + index) for index in places]
         self.count = len(documents)
         both = [*queries, *documents]
@@ -33,6 +34,16 @@ class Scoring:
             else [(each,) for each in both]
         )
         """What the model is to read."""
+
+    def by_side(self, recipes: list[Recipe]) -> list[Recipe]:
+        """Those of `rows`, each with the prompt of its side if the sides are read apart."""
+        if self._is_cross:
+            return recipes
+        queries = len(self.rows) - self.count
+        return [
+            recipe.on("query" if row < queries else "document", self._info)
+            for row, recipe in enumerate(recipes)
+        ]
 
     def scores(self, outputs: Sequence[Pooled]) -> list[Pooled]:
         """One for each document, from one for each of `rows`."""

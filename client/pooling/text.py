@@ -37,13 +37,16 @@ class Frame:
     def bare(cls, texts: int) -> Self:
         return cls([(None, 0)] * texts)
 
-    def fill(self, texts: Sequence[list[int]], limit: int | None) -> tuple[list[int], list[int]]:
+    def fill(
+        self, texts: Sequence[list[int]], limit: int | None, keep_ends: bool = False
+    ) -> tuple[list[int], list[int]]:
         """The token ids and their types."""
         if limit is not None:
             if (room := limit - len(self.places) + len(texts)) < len(texts):
                 problem = f"{limit} leaves no room for text beside the special tokens"
                 raise InvalidRequestError("truncate_prompt_tokens", problem)
-            texts = [text[:size] for text, size in zip(texts, _shares(texts, room), strict=True)]
+            shares = zip(texts, _shares(texts, room), strict=True)
+            texts = [text[-size:] if keep_ends else text[:size] for text, size in shares]
         ids: list[int] = []
         types: list[int] = []
         remaining = iter(texts)

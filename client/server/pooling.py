@@ -46,7 +46,8 @@ class Pooling:
             task = "embed" if isinstance(request, api.EmbeddingRequest) else "classify"
             self._field, self.rows = "input", _inputs(request.input)
         given: dict[str, Any] = {name: getattr(request, name, None) for name in _PARAMS}
-        self._recipe = Recipe.of(PoolingParams(**given), task, self._model)
+        recipes = [Recipe.of(PoolingParams(**given), task, self._model)] * len(self.rows)
+        self._recipes = self._scoring.by_side(recipes) if self._scoring else recipes
         if isinstance(request, api.EmbeddingRequest) and request.encoding_format != "base64":
             for name, plain in (("embed_dtype", "float32"), ("endianness", "native")):
                 if getattr(request, name) not in (None, plain):
@@ -86,14 +87,15 @@ class Pooling:
 
     def _add(self, rows: list[Given], requests: list[Request]) -> None:
         origin, request, engine = self._origin, self._request, self._origin.engine
-        check_length = engine.refuse_huge if self._recipe.keep else engine.refuse_endless
+        recipes = self._recipes[len(requests) : len(requests) + len(rows)]
+        check_length = engine.refuse_huge if recipes[0].keep else engine.refuse_endless
         for text in {part for row in rows for part in row if isinstance(part, str)}:
             check_length(text)
-        prompts = [(tuple(map(self._prompt, row)), self._recipe) for row in rows]
+        prompts = [tuple(map(self._prompt, row)) for row in rows]
         # True is the default, and like it adds nothing to token ids.
         tokenization = {"add_special_tokens": False} if request.add_special_tokens is False else {}
         options = {"trace_headers": origin.trace_headers, "adapter": origin.adapter}
-        for read in engine.pooling.read(prompts, tokenization):
+        for read in engine.pooling.read(prompts, recipes, tokenization):
             kind: type[InvalidRequestError] = InvalidRequestError
             try:
                 if isinstance(read, InvalidRequestError):

@@ -119,3 +119,9 @@ def test_a_classifier_can_be_made_to_embed(classifier):
         assert_close(encoded(llm), [unit(run(model.bert, ids)[0, :8]) for ids in PROMPTS])
         with pytest.raises(InvalidRequestError, match=r"one of \[8, 16, 64\]"):
             encoded(llm, PROMPTS, PoolingParams(dimensions=9))
+
+
+@pytest.mark.parametrize(("is_tied", "task"), [(False, "embed"), (True, "generate")])
+def test_a_base_model_pools_if_it_has_no_output_head(tmp_path, is_tied, task):
+    with start(save(tmp_path, "qwen3", tie_word_embeddings=is_tied)[0]) as llm:
+        assert llm.get_supported_tasks()[0] == task

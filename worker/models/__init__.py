@@ -69,8 +69,9 @@ def family_of(hf_config: dict[str, Any]) -> type[CausalLM]:
     listed = names if isinstance(names, list | tuple) else ()
     bases = (re.sub("For(Sequence|Token)Classification$", "Model", str(name)) for name in listed)
     if not any(base in family.architectures for base in bases):
+        has_base = any(name.endswith("Model") for name in family.architectures)
         raise CheckpointError(
-            f"config.json: architectures {names!r} is not supported; "
-            f"a {model_type} model is a {family.architectures[0]}, or a classifier"
+            f"config.json: architectures {names!r} is not supported; a {model_type} model is a "
+            f"{family.architectures[0]}{', or a classifier' if has_base else ''}"
         )
     return family

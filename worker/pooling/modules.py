@@ -12,9 +12,8 @@ from hotloop.worker.models.base import Size
 T = TypeVar("T")
 
 MODULES = "modules.json"
-_TEXT = "sentence_bert_config.json"
 _PROMPTS = "config_sentence_transformers.json"
-FILES = (MODULES, _TEXT, _PROMPTS, "[0-9]_*/config.json")
+FILES = (MODULES, _PROMPTS, "[0-9]_*/config.json")
 
 # Each mode by its name, and by the flag that older checkpoints set.
 _MODES: dict[Mode, tuple[str, str]] = {
@@ -45,20 +44,11 @@ class _Dense(_OfSentence):
     use_residual: bool = False
 
 
-class Text(msgspec.Struct):
-    max_seq_length: Size | None = None
-    do_lower_case: bool = False
-
-
 class Prompts(msgspec.Struct):
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     activation_fn: str | None = None
     truncate_dim: Size | None = None
-
-
-class _Tokenizer(msgspec.Struct):
-    model_max_length: float | None = None
 
 
 def read(path: Path, kind: type[T], otherwise: T | None = None) -> T:
@@ -68,14 +58,6 @@ def read(path: Path, kind: type[T], otherwise: T | None = None) -> T:
         return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=kind)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CheckpointError(f"cannot use {path}: {error}") from None
-
-
-def read_text(folder: Path) -> Text:
-    text = read(folder / _TEXT, Text, Text())
-    if text.max_seq_length is None and (folder / MODULES).exists():  # where newer versions keep it
-        longest = read(folder / "tokenizer_config.json", _Tokenizer, _Tokenizer()).model_max_length
-        text.max_seq_length = int(longest) if longest and 2 <= longest < 2**30 else None
-    return text
 
 
 def read_prompts(folder: Path) -> Prompts:

@@ -13,10 +13,10 @@ from hotloop.protocol.pooling import Activation, Dense, PoolerConfig, PoolingInf
 from hotloop.protocol.tasks import Task
 from hotloop.worker.models import bert
 from hotloop.worker.models.base import Size, parse
-from hotloop.worker.pooling import modules
+from hotloop.worker.pooling import modules, transformer_module
 
 _SAVED = "hotloop-pooling.json"
-FILES = (*modules.FILES, _SAVED, "tokenizer_config.json")
+FILES = (*modules.FILES, *transformer_module.FILES, _SAVED, "tokenizer_config.json")
 """What `describe` reads beside config.json."""
 
 _ONLY_FOR_GENERATION = ("speculative_config", "logits_processors")
@@ -86,16 +86,15 @@ def describe(
         raise CheckpointError(
             "config.json: a decoder with bidirectional attention is not supported"
         )
-    text, prompts = modules.read_text(folder), modules.read_prompts(folder)
+    prompts = modules.read_prompts(folder)
     info = PoolingInfo(
         mode="CLS" if is_encoder else "LAST",
         width=width,
         causal=not is_encoder,
         token_types=token_types,
-        max_seq_length=text.max_seq_length,
-        lower_case=text.do_lower_case,
         prompts={name: prompt or "" for name, prompt in prompts.prompts.items()},
         default_prompt_name=prompts.default_prompt_name,
+        **transformer_module.read_text(folder),
     )
     stack = modules.read_modules(folder, bool(given.pooling_type or given.seq_pooling_type))
     tasks: tuple[Task, ...] = ("embed", "token_embed", "score")
@@ -146,7 +145,10 @@ def _kind(args: EngineArgs, folder: Path, hf_config: dict[str, Any]) -> Kind | N
         )
     converts = args.convert in ("embed", "classify")
     is_marked = any((folder / name).exists() for name in (modules.MODULES, _SAVED))
-    pools = cannot_generate or is_marked or converts
+    # A base model has no output head, unless its embedding doubles as one.
+    is_base = names.endswith("Model") and not names.endswith("LMHeadModel")
+    is_headless = is_base and hf_config.get("tie_word_embeddings") is False
+    pools = cannot_generate or is_marked or converts or is_headless
     if args.runner == "generate" or (args.runner == "auto" and not pools):
         if converts or args.pooler_config:
             asked = f"convert={args.convert!r}" if converts else "pooler_config"
