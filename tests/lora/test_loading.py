@@ -161,3 +161,14 @@ def test_a_name_that_is_no_folder_is_fetched_from_the_hub(shelf, llm, good, monk
 def test_a_bad_field_is_named(field, value):
     with pytest.raises(ValueError, match=field):
         LoRARequest(**{"lora_name": "a", "lora_int_id": 1, "lora_path": "b", field: value})
+
+
+def test_a_saved_head_is_compared_again_under_a_new_id_but_not_after_an_eviction(shelf, good):
+    other, limits = shelf.save(), {"max_loras": 1, "max_cpu_loras": 1}
+    with start(shelf.model, enable_lora=True, **limits) as llm:
+        llm.add_lora(good)
+        llm.update_weights({"lm_head.weight": -shelf.references[None].lm_head.weight})
+        outputs = [shelf.generate(llm, [each])[0].outputs[0] for each in (good, other, good)]
+        assert outputs[0].token_ids == outputs[2].token_ids
+        with pytest.raises(InvalidRequestError, match="differs from the model's own"):
+            llm.add_lora(LoRARequest("again", 999, good.path))

@@ -67,6 +67,15 @@ def test_a_decoders_chunks_follow_each_other_through_stages(decoder):
         assert_close(encoded(llm), [unit(run(model, ids).mean(0)) for ids in PROMPTS])
 
 
+def test_an_embedders_adapter_may_target_the_pooler_that_it_never_runs(bert, tmp_path):
+    options = {"task_type": "FEATURE_EXTRACTION", "init_lora_weights": False}
+    config = LoraConfig(r=4, target_modules="all-linear", **options)
+    (tuned := get_peft_model(copy.deepcopy(bert[1]), config)).save_pretrained(tmp_path)
+    with start(bert[0], enable_lora=True) as llm:
+        results = encoded(llm, PROMPTS, RAW, lora_request=LoRARequest("tuned", 1, tmp_path))
+    assert_close(results, [run(tuned.eval(), ids)[0] for ids in PROMPTS])
+
+
 def test_adapters_reach_the_layers_and_the_head(classifier, tmp_path):
     folder, model = classifier
     targets = ["query", "value", "dense", "word_embeddings"]

@@ -16,6 +16,7 @@ from hotloop.worker import models
 from hotloop.worker.models.llama import Qwen3
 from tests.client.support import assert_idle
 from tests.engine.support import assert_greedy, assert_runs_like, generate, random_ids, start
+from tests.lora.support import Shelf
 from tests.support.checkpoints import randomize
 from tests.windows.support import (
     FAMILIES,
@@ -86,6 +87,11 @@ def test_the_text_half_of_a_multimodal_gemma_3_runs(original_format, tmp_path):
     reference = randomize(Gemma3ForConditionalGeneration(config), 64)
     reference.save_pretrained(tmp_path, save_original_format=original_format)
     assert_runs_like(reference, str(tmp_path))
+    if original_format:
+        shelf = Shelf(str(tmp_path), tmp_path)
+        adapter = shelf.save(target_modules=["q_proj", "down_proj"])  # the tower has a q_proj too
+        with start(shelf.model, enable_lora=True) as llm:
+            shelf.check(llm, [adapter, None])
 
 
 def test_the_context_chooses_the_factors_of_long_rope(tmp_path):

@@ -38,7 +38,7 @@ class LoRAOverlay(Overlay):
         # The fused products round differently, which would make a base row depend on its batch.
         self.variants = (_ADAPTED,) if config.batch_invariant else (_ADAPTED, None)
         self._slots = Slots(model, config.lora, model_dtype(config), arenas)
-        self._store = Store(self._slots, model.prefix, config.lora.max_lora_rank)
+        self._store = Store(self._slots, model, config.lora.max_lora_rank)
         self._group = partial(
             group, num_slots=config.lora.max_loras, fixed_order=config.batch_invariant
         )

@@ -14,12 +14,14 @@ from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.checkpoint import read_json
 from hotloop.worker.lora.settings import CONFIG_FILE, Settings, read_settings
 from hotloop.worker.lora.slots import Packed, Slots, Target
+from hotloop.worker.models.base import CausalLM
 
 _SAFE_FILE, _TORCH_FILE = "adapter_model.safetensors", "adapter_model.bin"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)\."
-    r"(?:lora_(?P<linear>[AB])\.weight|lora_embedding_(?P<table>[AB])|(?:base_layer\.)?weight)"
+    r"(?:lora_(?P<linear>[AB])\.weight|lora_embedding_(?P<table>[AB])"
+    r"|(?:base_layer\.)?weight|base_layer\.(?P<bias>bias))"
 )
 _EXPERTS = re.compile(r"\.(experts|router|gate|(in|out)put_linear)\.")
 _SKETCH_ROWS, _SKETCH_TOLERANCE = 4096, 0.02
@@ -44,15 +46,16 @@ class Adapter:
         self.base_copies = {}
 
 
-def read_adapter(path: str, slots: Slots, prefix: str, max_rank: int) -> Adapter:
-    """prefix: what the model's module names start with."""
-    folder = _locate(path)
+def read_adapter(path: str, slots: Slots, model: CausalLM, max_rank: int) -> Adapter:
+    folder, prefix = _locate(path), model.prefix
     settings = read_settings(read_json(folder / CONFIG_FILE))
     halves: dict[str, dict[str, Tensor]] = {}
     copies: dict[str, tuple[Tensor, Tensor]] = {}
     for key, tensor in _tensors(folder).items():
         found = _KEY.fullmatch(key)
-        target = slots.targets.get(_own_name(found["module"], prefix)) if found else None
+        name = _own_name(found["module"], prefix) if found else ""
+        if not (target := slots.targets.get(name)) and model.is_spare(f"{name}.lora_A.weight"):
+            continue  # such as a vision tower that is not loaded, so it changes no result
         if not target and _EXPERTS.search(key):
             problem = "adapts an expert or a router, which is not supported"
             raise CheckpointError(f"the tensor {key} {problem}; target the attention's matrices")
@@ -65,14 +68,10 @@ def read_adapter(path: str, slots: Slots, prefix: str, max_rank: int) -> Adapter
                 raise CheckpointError(f"the tensor {key} is not among {CONFIG_FILE}'s targets")
             if halves.setdefault(module, {}).setdefault(half, tensor) is not tensor:
                 raise CheckpointError(f"the tensor {key} is stored twice")
-        elif found["table"] or found["linear"] or not (is_table or module == "lm_head"):
+        elif found["table"] or found["linear"] or not (is_table or name == "lm_head"):
             raise CheckpointError(f"the tensor {key} is not a LoRA matrix of its module")
-        elif list(tensor.shape) != target.shape:
-            problem = f"has shape {list(tensor.shape)}, not {target.shape}"
-            raise CheckpointError(f"{key} {problem}; added tokens are not supported")
-        elif target.part is not None:
-            rows = target.cut.take(tensor) if target.cut else tensor
-            copies[key] = target.part.weight, _sketch(rows)
+        else:
+            copies |= _base_copy(key, tensor, target, is_bias=bool(found["bias"]))
     pairs = _pairs(halves, settings, prefix)
     packed = slots.pack(pairs)
     if not packed.values.isfinite().all():
@@ -134,9 +133,25 @@ def _check_half(
         raise CheckpointError(f"{key} is stored as {tensor.dtype}, not as floating point")
 
 
+def _base_copy(
+    key: str, tensor: Tensor, target: Target, is_bias: bool
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """The entry for `Adapter.base_copies`, if this rank has the module."""
+    shape = target.shape[:1] if is_bias else target.shape
+    if list(tensor.shape) != shape:
+        problem = f"has shape {list(tensor.shape)}, not {shape}"
+        raise CheckpointError(f"{key} {problem}; added tokens are not supported")
+    if target.part is None:
+        return {}
+    if (ours := getattr(target.part, "bias" if is_bias else "weight", None)) is None:
+        raise CheckpointError(f"the tensor {key} matches nothing in this model")
+    rows = target.cut.take(tensor) if target.cut else tensor
+    return {key: (ours[:, None], _sketch(rows[:, None])) if is_bias else (ours, _sketch(rows))}
+
+
 def _own_name(module: str, prefix: str) -> str:
-    """transformers puts Qwen2.5-VL's decoder one level deeper than its checkpoints do."""
-    return module.removeprefix(prefix).removeprefix("language_model.")
+    """transformers names the decoder of a model for images otherwise than its checkpoints do."""
+    return re.sub(r"^(model\.)?language_model\.", "", module.removeprefix(prefix))
 
 
 def _pairs(

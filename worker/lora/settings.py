@@ -25,7 +25,7 @@ _HARMLESS = {
 }
 _ALLOWED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", None),
+    "task_type": ("CAUSAL_LM", "FEATURE_EXTRACTION", None),
     "bias": ("none",),
     # The others, such as PiSSA, OLoRA and LoftQ, change the base model's weights too.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
