@@ -74,8 +74,9 @@ def eagle():
 
 
 def eagle_for_qwen():
-    """Biased attention, two layers, and an embedding that is not the target's."""
-    config = tiny_config("qwen2", num_key_value_heads=4)
+    """Biased attention, two layers of which one has a window, and an embedding of its own."""
+    window = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+    config = tiny_config("qwen2", num_key_value_heads=4, logit_scale=0.5, **window)
     reference = drawn_eagle(config, bias=False)
     saved = config.to_dict() | {"architectures": ["Qwen2ForCausalLM"], "bias": False}
     return Pair("eagle", tiny_model("qwen2"), reference, saved, reference.state_dict())
@@ -101,8 +102,9 @@ def eagle3_from_specforge():
 
 
 def eagle3_from_speculators():
-    """Narrower than its target, which is a Granite."""
-    config = tiny_config(num_hidden_layers=1, hidden_size=32, head_dim=16)
+    """With a window, and narrower than its target, which is a Granite."""
+    window = {"layer_types": ["sliding_attention"], "sliding_window": 6}
+    config = tiny_config(num_hidden_layers=1, hidden_size=32, head_dim=16, logit_scale=2, **window)
     reference = drawn(references.Eagle3(config, (0, 1), SIZE, 256, norm_before_residual=True))
     tensors = {k.replace("midlayer", "layers.0"): v for k, v in reference.state_dict().items()}
     saved = {

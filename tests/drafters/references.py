@@ -13,11 +13,13 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen2 import modeling_qwen2 as qwen2
 
 
-def causal(config, x):
+def causal(config, x, layer=0):
     """The arguments with which transformers' attention sees x [1, tokens, width] from its start."""
     config._attn_implementation = "eager"
     rotary = llama.LlamaRotaryEmbedding(config)(x, torch.arange(x.shape[1])[None])
     mask = torch.full((x.shape[1], x.shape[1]), -torch.inf).triu(1)
+    if (getattr(config, "layer_types", None) or [None])[layer:][:1] == ["sliding_attention"]:
+        mask += torch.full_like(mask, -torch.inf).tril(-config.sliding_window)
     return {"position_embeddings": rotary, "attention_mask": mask[None, None]}
 
 
@@ -66,12 +68,13 @@ class Eagle(nn.Module):
 
     def step(self, states, ids):
         x = self.fc(torch.cat((self.embed_tokens(ids), states), dim=2))
-        for layer in self.layers:
-            x = layer(x, **causal(self.config, x))
+        for index, layer in enumerate(self.layers):
+            x = layer(x, **causal(self.config, x, index))
         return x
 
     def forward(self, target, states, tokens, drafts):
-        return target.lm_head(unroll(self.step, states[-1], tokens, drafts))
+        logits = target.lm_head(unroll(self.step, states[-1], tokens, drafts))
+        return logits * getattr(self.config, "logit_scale", 1)
 
 
 class Eagle3(nn.Module):
@@ -103,7 +106,7 @@ class Eagle3(nn.Module):
     def forward(self, target, states, tokens, drafts):
         fused = self.fc(torch.cat([states[layer] for layer in self.taps], dim=1))
         logits = self.lm_head(self.norm(unroll(self.step, fused, tokens, drafts)))
-        return spread(logits, self.t2d, len(self.t2d))
+        return spread(logits * getattr(self.config, "logit_scale", 1), self.t2d, len(self.t2d))
 
 
 class MiMoLayer(nn.Module):

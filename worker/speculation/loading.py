@@ -111,7 +111,7 @@ def _stated_method(options: SpeculativeConfig, target: ModelInfo) -> DraftMethod
     """The method, unless only the checkpoint can tell. Refuses options that it would not use."""
     method, model = options.method, options.model
     lookup = {"min": options.prompt_lookup_min, "max": options.prompt_lookup_max}
-    if model in ("ngram", "[ngram]") and method in (None, "ngram"):  # vLLM's other spelling
+    if model and not options.checkpoint and method in (None, "ngram"):
         method, model = "ngram", None
     elif not method and not model and target.hf_config.get("num_nextn_predict_layers"):
         method = "mtp"

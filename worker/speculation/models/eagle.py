@@ -10,7 +10,8 @@ from hotloop.kernels.norm import add_norm
 from hotloop.kernels.operands import Stream
 from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.batch import Batch
-from hotloop.worker.models.base import parse
+from hotloop.worker.models import llama
+from hotloop.worker.models.base import Positive, parse
 from hotloop.worker.models.layers import Embedding, Linear
 from hotloop.worker.models.llama import Blueprint, Layer, Llama
 from hotloop.worker.speculation.models.base import DraftModel, Source
@@ -23,12 +24,20 @@ class Settings(msgspec.Struct):
     bias: bool | None = None
     """Whether `fc` has one. Most checkpoints do not say."""
     qkv_bias: bool = False
+    logit_scale: Positive = 1.0
+
+
+class _Windowed(Llama):
+    @classmethod
+    def slides(cls, settings: llama.Settings, layer: int) -> bool:
+        is_late = layer >= settings.max_window_layers
+        return settings.slides(layer, otherwise=settings.use_sliding_window and is_late)
 
 
 def blueprint(source: Source, hf_config: dict[str, Any], first_layer: str) -> Blueprint:
     """Whatever the target, configs describe a Llama. Only the tensors show Qwen's details."""
     at, stated = f"{first_layer}.self_attn", parse(hf_config, Settings).qkv_bias
-    return Llama.blueprint(hf_config, source.context)._replace(
+    return _Windowed.blueprint(hf_config, source.context)._replace(
         qkv_bias=stated or f"{at}.q_proj.bias" in source.tensors,
         qk_norm=f"{at}.q_norm.weight" in source.tensors,
     )
@@ -36,6 +45,10 @@ def blueprint(source: Source, hf_config: dict[str, Any], first_layer: str) -> Bl
 
 def settled(stream: Stream) -> Tensor:
     return stream.values if stream.pending is None else add_norm(stream, None).values
+
+
+def scaled(values: Tensor, factor: float) -> Tensor:
+    return values if factor == 1 else values.mul_(factor)
 
 
 class Embedder(DraftModel):
@@ -77,12 +90,12 @@ class Eagle(Embedder):
         size = model.shape.hidden_size
         source.check_hidden_size(size)
         super().__init__(source, model)
-        bias = parse(source.hf_config, Settings).bias
-        bias = "fc.bias" in source.tensors if bias is None else bias
+        settings = parse(source.hf_config, Settings)
+        bias = "fc.bias" in source.tensors if settings.bias is None else settings.bias
         self.fc = Linear(2 * size, {"fc": size}, bias)
         for index in range(model.shape.num_layers):
             self.layers.append((Layer if index else Unnormalized)(index, f"layers.{index}", model))
-        self._head = source.target.logits
+        self._head, self._scale = source.target.logits, settings.logit_scale
 
     def read(self, batch: Batch, hidden: Tensor | None, auxiliary: Tensor | None) -> Tensor:
         assert hidden is not None
@@ -96,4 +109,4 @@ class Eagle(Embedder):
         return settled(stream)
 
     def logits(self, depth: int, states: Tensor) -> Tensor:
-        return self._head(states)
+        return scaled(self._head(states), self._scale)

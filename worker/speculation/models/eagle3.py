@@ -10,12 +10,12 @@ from hotloop.kernels.norm import add_norm
 from hotloop.kernels.operands import Stream
 from hotloop.protocol.errors import CheckpointError, ConfigError
 from hotloop.worker.batch import Batch
-from hotloop.worker.models.base import Size, parse
+from hotloop.worker.models.base import Positive, Size, parse
 from hotloop.worker.models.granite import Granite
 from hotloop.worker.models.layers import Linear, Normalization
 from hotloop.worker.models.llama import Layer
 from hotloop.worker.speculation.models.base import Source, Tensors
-from hotloop.worker.speculation.models.eagle import Embedder, blueprint, settled
+from hotloop.worker.speculation.models.eagle import Embedder, blueprint, scaled, settled
 
 
 class Nested(msgspec.Struct):
@@ -32,6 +32,7 @@ class Settings(msgspec.Struct):
     """Where the speculators format keeps what the others have at the top."""
     norm_before_residual: bool = False
     norm_output: bool = False
+    logit_scale: Positive = 1.0
     num_hidden_layers: Literal[1] = 1
 
     def taps(self, layers: int) -> tuple[int, ...]:
@@ -76,7 +77,7 @@ class Eagle3(Embedder):
         self.layer = Layer(0, at, model, inputs=2 * size)
         self.layers.append(self.layer)
         self.norm = Normalization("norm", size, eps)
-        self.head = Linear(size, {"lm_head": rows})
+        self.head, self.scale = Linear(size, {"lm_head": rows}), settings.logit_scale
 
     def load(self, tensors: Tensors) -> None:
         tensors.pop("t2d", None)  # which tokens d2t names, for training
@@ -86,8 +87,7 @@ class Eagle3(Embedder):
 
     def read(self, batch: Batch, hidden: Tensor | None, auxiliary: Tensor | None) -> Tensor:
         assert auxiliary is not None
-        states = self.fc(Stream(auxiliary))
-        return self.extend(0, batch, states if self.tap_scale == 1 else states.mul_(self.tap_scale))
+        return self.extend(0, batch, scaled(self.fc(Stream(auxiliary)), self.tap_scale))
 
     def extend(self, depth: int, batch: Batch, states: Tensor) -> Tensor:
         layer = self.layer
@@ -99,4 +99,5 @@ class Eagle3(Embedder):
         return settled(stream)
 
     def logits(self, depth: int, states: Tensor) -> Tensor:
-        return self.vocabulary.to_target(self.head(Stream(states), self.norm, dtype=torch.float32))
+        logits = self.head(Stream(states), self.norm, dtype=torch.float32)
+        return self.vocabulary.to_target(scaled(logits, self.scale))
