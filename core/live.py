@@ -192,7 +192,7 @@ class Live:
         state.asleep, state.sleep_level = list(_TAGS), level
         self._guard_adapters()
         if level == 2:
-            self.weights.lose("sleep(level=2) discarded the weights")
+            self.weights.discard()
         self._executor.call(live.Sleep(2 if level == 2 else 1))
 
     def _wake(self, tags: tuple[live.Tag, ...] | list[live.Tag]) -> None:

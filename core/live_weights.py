@@ -49,6 +49,10 @@ class Weights:
         self._state.why_missing = why
         self.losses += 1
 
+    def discard(self) -> None:
+        names = self._ask(live.ListWeights(buffers=False)).names
+        self.lose("sleep(level=2) discarded the weights", names)
+
     def note_push(self, written: list[str], version: int = 0) -> None:
         state, valid = self._state, set(written)
         state.missing = [name for name in state.missing if name not in valid]

@@ -69,6 +69,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     eos_token_ids: tuple[int, ...] = ()
     sampling_defaults: dict[str, Any] = {}
     """generation_config.json as `SamplingParams` arguments."""
+    is_from_hub: bool = False
     drafter: DrafterInfo | None = None
     media: MediaSpec | None = None
     tasks: tuple[Task, ...] = ("generate",)

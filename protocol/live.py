@@ -205,6 +205,9 @@ class LeaveGroup(Message):
 class ListWeights(Message):
     """The result is a `Targets` with every tensor of the model."""
 
+    buffers: bool = True
+    """Whether to name those too that no optimizer trains, and that outlast any sleep."""
+
 
 class Outcome(Message):
     """A worker's answer to `EndUpdate`."""

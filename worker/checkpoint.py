@@ -86,6 +86,7 @@ def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
         tasks=tasks if pools else models.family_of(hf_config).tasks,
         pooling=pools,
         folder=str(folder.absolute()),
+        is_from_hub=remote,
         hf_config=hf_config,
         vocab_size=shape.vocab_size,
         num_layers=shape.num_layers,

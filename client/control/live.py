@@ -14,6 +14,7 @@ from hotloop.protocol import live
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import InvalidRequestError, WeightUpdateError
+from hotloop.protocol.named_tensors import collect
 
 T = TypeVar("T")
 
@@ -80,7 +81,7 @@ class LiveCalls:
         self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]
     ) -> Steps[int]:
         """Overwrite some or all weights, by their Hugging Face names. Returns the new version."""
-        given = tensors.collect(named_tensors)
+        given = collect(named_tensors)
         args = self.engine_args
         in_process = not args.multiprocess and args.backend in ("uni", "external_launcher")
         with tensors.proof_of_place(given) as proof:

@@ -63,6 +63,17 @@ def test_discarded_weights_come_back_under_either_set_of_names(family, tmp_path)
         assert_serves(llm, old)
 
 
+def test_buffers_outlast_a_sleep_that_discards_the_weights(tmp_path):
+    model = reference_of(save(tmp_path, "glm4_moe", num_hidden_layers=2))
+    model.model.layers[1].mlp.gate.e_score_correction_bias.normal_()
+    model.save_pretrained(tmp_path)
+    with start(tmp_path, enable_sleep_mode=True) as llm:
+        llm.sleep(level=2)
+        llm.wake_up()
+        llm.update_weights(model.named_parameters())
+        assert_serves(llm, model)
+
+
 def test_reloading_takes_new_weights_but_not_another_rope(neox, tmp_path):
     new = randomize(reference_of(neox), 64, seed=1)
     new.save_pretrained(tmp_path)
@@ -76,9 +87,10 @@ def test_reloading_takes_new_weights_but_not_another_rope(neox, tmp_path):
             llm.reload_weights(str(tmp_path))
 
 
-def test_adapters_equal_peft(tmp_path):
-    shelf = Shelf(save(tmp_path / "model", "olmo2", num_hidden_layers=2), tmp_path)
-    adapter = shelf.save(target_modules=EVERYTHING)
+@pytest.mark.parametrize(("kind", "targets"), [("olmo2", EVERYTHING), ("phi", ["lm_head"])])
+def test_adapters_equal_peft(tmp_path, kind, targets):
+    shelf = Shelf(save(tmp_path / "model", kind, num_hidden_layers=2), tmp_path)
+    adapter = shelf.save(target_modules=targets)
     with start(shelf.model, enable_lora=True) as llm:
         shelf.check(llm, [adapter, None, adapter])
 

@@ -114,6 +114,11 @@ def test_a_trainer_broadcasts_to_every_replica(pair, old, new):
         assert_both_serve(pair, new, sender.send(new.named_parameters()))
         with pytest.raises(InvalidRequestError, match="has shape"):
             sender.send({"model.norm.weight": torch.ones(3)})
+        for wrong in (torch.ones(64).numpy(), torch.ones(64, device="meta")):
+            with pytest.raises(InvalidRequestError, match=r"must be (a torch.Tensor|dense)"):
+                sender.send({"model.norm.weight": wrong})
+        with pytest.raises(InvalidRequestError, match="impossible shape"):
+            pair.receive_weights(["rotary_emb.inv_freq"], ["float32"], [[2**31 - 1] * 4])
         assert_both_serve(pair, old, sender.send(old.state_dict()))
     pair.close_weight_transfer_engine()
     with pytest.raises(WeightUpdateError, match="init_weight_transfer_engine"):

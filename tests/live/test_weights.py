@@ -1,5 +1,6 @@
 """Pushed and reloaded weights give what transformers gives with those weights."""
 
+import json
 import shutil
 
 import pytest
@@ -113,6 +114,39 @@ def test_a_reload_that_is_refused_leaves_the_weights_in_service(llm, old, saved,
         with pytest.raises(CheckpointError, match=problem):
             llm.reload_weights(path)
     assert_serves(llm, old, version=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "implementation", "changes"),
+    [
+        ("qwen3-moe", "auto", [{"num_experts_per_tok": 1}, {"norm_topk_prob": False}]),
+        ("gpt2", "auto", [{"activation_function": "gelu"}]),
+        ("llama", "transformers", [{"hidden_act": "relu"}]),
+        ("llama", "auto", []),
+    ],
+)
+def test_a_reload_compares_just_what_changes_a_result(family, implementation, changes, tmp_path):
+    folder = save_tiny(tmp_path, family)
+    config = json.loads((tmp_path / "config.json").read_text())
+
+    def reload(change):
+        (tmp_path / "config.json").write_text(json.dumps(config | change))
+        return llm.reload_weights(folder)
+
+    with start(folder, model_impl=implementation, **SMALL) as llm:
+        for change in changes:
+            with pytest.raises(CheckpointError, match="another model"):
+                reload(change)
+        free = {"pad_token_id": 5, "attention_dropout": 0.1, "use_cache": False, "by": "a trainer"}
+        assert reload(free | ({} if family == "gpt2" else {"max_position_embeddings": 1024})) == 1
+
+
+def test_a_relative_folder_is_reloaded_after_a_change_of_directory(tmp_path, monkeypatch):
+    reference = load_reference(save_tiny(tmp_path / "model"))
+    monkeypatch.chdir(tmp_path)
+    with start("model", **SMALL) as llm:
+        monkeypatch.chdir(tmp_path / "model")
+        assert_serves(llm, reference, version=llm.reload_weights())
 
 
 def test_a_reload_that_fails_midway_takes_the_weights_out_of_service(llm, new, saved, monkeypatch):

@@ -37,8 +37,10 @@ class LiveCalls:
             case live.WakeUp(tags):
                 for tag in tags or ():
                     self._arenas.wake(tag)
-            case live.ListWeights():
-                return live.Targets(list(model.all_slots()))
+            case live.ListWeights(with_buffers):
+                skipped = set() if with_buffers else {each.data_ptr() for each in model.buffers()}
+                places = {name: at[0].values.data_ptr() for name, at in model.all_slots().items()}
+                return live.Targets([k for k, at in places.items() if not at or at not in skipped])
             case live.CheckWeights(tensors, proof):
                 names = [found.name for found in Destinations(model).find(tensors)]
                 return live.Targets(names, gpu_for(proof, self._device))
@@ -110,4 +112,7 @@ def _like(spec: live.TensorSpec) -> torch.Tensor:
     """Tensors that the model has no use for are broadcast too, and nothing has checked them."""
     if not isinstance(dtype := getattr(torch, spec.dtype, None), torch.dtype):
         raise InvalidRequestError(spec.name, f"has the unknown type {spec.dtype!r}")
-    return torch.empty(spec.shape, dtype=dtype, device="meta")
+    try:
+        return torch.empty(spec.shape, dtype=dtype, device="meta")
+    except (RuntimeError, TypeError):
+        raise InvalidRequestError(spec.name, f"has the impossible shape {spec.shape}") from None

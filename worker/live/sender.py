@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hotloop.protocol.errors import ConfigError, WeightUpdateError
 from hotloop.protocol.live import JoinGroup
+from hotloop.protocol.named_tensors import collect
 from hotloop.worker.live.group import READY, Group, check_backend, in_background
 from hotloop.worker.parallel.group import serve_store
 
@@ -70,7 +71,7 @@ class WeightSender:
         """Like `update_weights`. Returns the engine's answer, which is the new version."""
         if (group := self._group) is None:
             raise WeightUpdateError("this WeightSender is closed, or its group broke; make another")
-        pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
+        pairs = collect(named_tensors)
         info = {
             "names": [name for name, _ in pairs],
             "dtype_names": [str(tensor.dtype).removeprefix("torch.") for _, tensor in pairs],
@@ -79,7 +80,7 @@ class WeightSender:
 
         def broadcast() -> None:
             for _, tensor in pairs:
-                group.broadcast(tensor.detach().to(group.device).contiguous())
+                group.broadcast(tensor.to(group.device).contiguous())
 
         return self._together(lambda: self._engine.receive_weights(**info), broadcast)
 

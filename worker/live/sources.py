@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -15,7 +14,8 @@ from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import CheckpointError
 from hotloop.protocol.live import Source
-from hotloop.worker import checkpoint, loading, models, weights
+from hotloop.worker import checkpoint, loading, weights
+from hotloop.worker.live.sameness import check_same
 from hotloop.worker.models.base import CausalLM
 
 _WEIGHT_FILES = (".safetensors", ".safetensors.index.json", ".tensors")
@@ -39,12 +39,12 @@ def open_source(
         return partial(weights.draw_weights, model), "dummy"
     if not os.path.isdir(folder):  # `Path.is_dir` raises for a name that is too long
         raise CheckpointError(f"{source.folder} is not a folder")
-    if source.folder == config.model.folder and not os.path.exists(os.path.expanduser(args.model)):
+    if source.folder == config.model.folder and config.model.is_from_hub:
         # An engine that began with dummy weights has not fetched the real ones.
         checkpoint.describe(dataclasses.replace(args, revision=folder.name), lambda text: None)
     elif (folder / "config.json").exists():
         args = dataclasses.replace(args, model=source.folder, revision=None)
-        _compare(checkpoint.describe(args, lambda text: None).hf_config, config, source.folder)
+        check_same(checkpoint.describe(args, lambda text: None).hf_config, config, source.folder)
     stamp = _stamp(source)
     config = msgspec.structs.replace(
         config,
@@ -53,30 +53,6 @@ def open_source(
         loader_options=source.loader_options,
     )
     return weights.plan_weights(model, loading.open_source(model, config) or {}), stamp
-
-
-def _compare(hf_config: dict[str, Any], config: EngineConfig, folder: str) -> None:
-    """Configs spell the same setting in many ways, so compare the models that they describe."""
-    ours, theirs = _settings(config.model.hf_config, config), _settings(hf_config, config)
-    for name in [*ours, *theirs]:
-        if ours.get(name) != theirs.get(name):
-            raise CheckpointError(
-                f"{folder} holds another model: its {name} is {theirs.get(name)!r}, and the "
-                f"engine's is {ours.get(name)!r}; start a new engine for it"
-            )
-
-
-def _settings(hf_config: dict[str, Any], config: EngineConfig) -> dict[str, object]:
-    family = models.family_of(hf_config)
-    shape = family.describe(hf_config)
-    found: dict[str, object] = {"model_type": hf_config["model_type"], **shape._asdict()}
-    del found["max_positions"]
-    model = family(hf_config, range(shape.num_layers), config.max_model_len)
-    for prefix, module in model.named_modules():
-        for name, value in vars(module).items():
-            if isinstance(value, int | float | msgspec.Struct):
-                found[f"{prefix}.{name}".lstrip(".")] = value
-    return found
 
 
 def _stamp(source: Source) -> str:

@@ -139,6 +139,10 @@ class CausalLM(nn.Module):
     def is_spare(self, name: str) -> bool:
         return name.startswith(self.spare_prefixes)
 
+    def further_settings(self) -> dict[str, object]:
+        """What decides its results, beside its tensors and its modules' attributes."""
+        return {}
+
     def fill(self) -> None:
         """Once it has memory, set the constants that no checkpoint holds."""
 

@@ -97,9 +97,6 @@ class Wrapped(CausalLM):
         ignored = theirs._keys_to_ignore_on_load_unexpected or ()
         self._spare = re.compile("|".join((*ignored, *_DERIVED)))
         self._own = {slot.name for slot in self.slots()} | {TIED_HEAD}
-        constants = (each.float().numpy().tobytes() for each in found.constants.values())
-        self.checksum_of_constants = zlib.crc32(b"".join(constants))
-        """So that `reload_weights` can tell a checkpoint with another RoPE."""
 
     @classmethod
     def describe(cls, hf_config: dict[str, Any]) -> Shape:
@@ -125,6 +122,12 @@ class Wrapped(CausalLM):
             return False
         spellings = (name, self.prefix + name)
         return name in self.others.twins or any(map(self._spare.search, spellings))
+
+    def further_settings(self) -> dict[str, object]:
+        """transformers' code reads its config as it runs."""
+        constants = (each.float().numpy().tobytes() for each in self._study.constants.values())
+        found = {name: getattr(self.theirs.config, name, None) for name in self.config_keys}
+        return found | {"checksum of constants": zlib.crc32(b"".join(constants))}
 
     def fill(self) -> None:
         for name, values in self._study.constants.items():
