@@ -1,6 +1,5 @@
 """Finds or downloads a checkpoint, and reads what its JSON files say about the model."""
 
-import difflib
 import json
 import os
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from hotloop.protocol.extend import manifest_path
 from hotloop.protocol.media import MediaSpec
 from hotloop.protocol.params import SamplingParams
 from hotloop.worker import fp8_config, models
-from hotloop.worker.models.rotary import override_rope
+from hotloop.worker.overrides import overridden
 from hotloop.worker.parallel.sharding import check_size
 from hotloop.worker.pooling import settings as pooling
 
@@ -25,15 +24,6 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
 _MANIFESTS = "hotloop-rank-*.json"
-_COMMON_KEYS = (
-    "model_type",
-    "architectures",
-    "dtype",
-    "torch_dtype",
-    "eos_token_id",
-    "quantization_config",
-    *pooling.CONFIG_KEYS,
-)
 _LOADER_OPTIONS = {
     "sharded_state": ("pattern",),
     "tensorizer": ("tensorizer_uri", "tensorizer_dir"),
@@ -64,7 +54,7 @@ def locate(args: EngineArgs) -> tuple[Path, bool]:
 def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
     check_loader_options(args.load_format, args.model_loader_extra_config or {})
     folder, remote = locate(args)
-    hf_config = _override(read_json(folder / "config.json"), args)
+    hf_config = overridden(read_json(folder / "config.json"), args)
     models.family_of(hf_config).check_arguments(args)
     shape = models.family_of(hf_config).describe(hf_config)
     fp8_config.check(hf_config.get("quantization_config"))
@@ -188,19 +178,6 @@ def _weight_files(folder: Path, args: EngineArgs) -> list[str]:
         return []
     index = read_index(folder)
     return sorted(set(index.values())) if index else [SINGLE_FILE]
-
-
-def _override(saved: dict[str, Any], args: EngineArgs) -> dict[str, Any]:
-    overrides = args.hf_overrides or {}
-    hf_config = saved | overrides | override_rope(saved, overrides)
-    hf_config = models.choose_code(hf_config, args.model_impl)
-    known = [*saved, *_COMMON_KEYS, *models.family_of(hf_config).config_keys]
-    for key in overrides.keys() - known:
-        raise ConfigError(
-            f"hf_overrides: {key!r} would have no effect on a {hf_config['model_type']} model; "
-            f"the nearest name is {difflib.get_close_matches(key, known, n=1, cutoff=0)[0]!r}"
-        )
-    return hf_config
 
 
 def download(args: EngineArgs, files: list[str], quiet: bool = False) -> Path:

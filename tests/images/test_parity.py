@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 
-from hotloop import SamplingParams
+from hotloop import ConfigError, SamplingParams
 from hotloop.core.revisions import commit_of
 from tests.images.support import (
     IMAGE,
@@ -97,6 +97,29 @@ def test_the_published_layout_of_qwens_config_is_read(qwen, tmp_path):
     path.write_text(json.dumps(config))
     with start(str(path.parent)) as llm:
         reference.check(mixed_prompts(), greedy(llm, mixed_prompts()))
+
+
+@pytest.mark.parametrize("layout", ["nested", "doubled", "flat"])
+def test_an_override_reaches_the_decoder_wherever_its_settings_are(qwen, tmp_path, layout):
+    config = json.loads(Path(qwen[0], "config.json").read_text())
+    text = config["text_config"]
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+    def saved(name, content):
+        (shutil.copytree(qwen[0], tmp_path / name) / "config.json").write_text(json.dumps(content))
+        return str(tmp_path / name)
+
+    stretched = text | {"rope_parameters": text["rope_parameters"] | yarn}
+    reference = Reference(edited := saved("edited", text | config | {"text_config": stretched}))
+    layouts = {"doubled": text | config, "flat": text | config | {"text_config": None}}
+    folder, overrides = saved("own", layouts.get(layout, config)), {"rope_scaling": yarn}
+    nested = [(folder, {"text_config": overrides}), (edited, None)] if layout == "doubled" else []
+    for model, given in [(folder, overrides), *nested]:
+        with start(model, hf_overrides=given) as llm:
+            reference.check(mixed_prompts()[:2], greedy(llm, mixed_prompts()[:2]))
+    if layout != "flat":
+        with pytest.raises(ConfigError, match="nearest name is 'rope_theta'"):
+            start(folder, hf_overrides={"text_config": {"rope_thet": 1}})
 
 
 @pytest.mark.slow

@@ -92,6 +92,8 @@ class CausalLM(nn.Module):
     """What tensor names start with in a checkpoint that has the output head."""
     config_keys: ClassVar[tuple[str, ...]]
     """What the family reads from config.json."""
+    text_keys: ClassVar[tuple[str, ...]] = ()
+    """What it reads from the `text_config` in there."""
     tasks: ClassVar[tuple[Task, ...]] = ("generate",)
     spare_prefixes: ClassVar[tuple[str, ...]] = ()
     """Of the checkpoint's tensors that are not the model's own, such as a drafter's."""

@@ -186,6 +186,7 @@ class Gemma3WithoutVision(Gemma3):
     architectures = ("Gemma3ForConditionalGeneration",)
     prefix = "language_model.model."
     config_keys = ("text_config", "tie_word_embeddings")
+    text_keys = tuple(sorted({*Gemma3.config_keys} - {*config_keys, "final_logit_softcapping"}))
     spare_prefixes = tuple(
         f"{at}{part}."
         for at in ("", "model.")

@@ -186,6 +186,10 @@ class Llama(CausalLM):
         return False
 
 
+TEXT_KEYS = tuple(key for key in Llama.config_keys if key != "tie_word_embeddings")
+"""For a family that has a Llama in its `text_config`, and ties its head at the top."""
+
+
 class Mistral(Llama):
     architectures = ("MistralForCausalLM", "MistralModel")
     defaults: ClassVar = {

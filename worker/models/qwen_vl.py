@@ -86,7 +86,7 @@ class _InMemoryNames(Aliased):
 
 class Qwen25VL(VisionLM):
     architectures = ("Qwen2_5_VLForConditionalGeneration",)
-    config_keys = Settings.__struct_fields__
+    config_keys = (*Settings.__struct_fields__, *Qwen2.config_keys)
     decoder, text_at, layer, spatial = Qwen2, "", SpatialLayer, True
     text_defaults: ClassVar = {"rms_norm_eps": 1e-5, "num_key_value_heads": 8}
     rotary: SpatialRotary
@@ -98,11 +98,10 @@ class Qwen25VL(VisionLM):
 
     @classmethod
     def text_config(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
-        """Older configs have the decoder's settings at the top, and some have them twice."""
-        nested = parse(hf_config, Settings).text_config or {}
-        text = cls.text_defaults | nested
-        text |= {k: hf_config[k] for k in Qwen2.config_keys if hf_config.get(k) is not None}
-        text["tie_word_embeddings"] = any(x.get("tie_word_embeddings") for x in (nested, text))
+        """Older configs have the decoder's settings at the top. Of both, the nested ones count."""
+        flat = {k: hf_config[k] for k in Qwen2.config_keys if hf_config.get(k) is not None}
+        text = cls.text_defaults | (parse(hf_config, Settings).text_config or flat)
+        text["tie_word_embeddings"] = any(x.get("tie_word_embeddings") for x in (flat, text))
         for key in _ROPE_SECTIONS:
             if isinstance(section := text.get(key), dict):
                 text[key] = {k: "default" if v == "mrope" else v for k, v in section.items()}

@@ -207,6 +207,7 @@ def override_rope(saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
     return {
         "rope_parameters": _only(before, "partial_rotary_factor")
         | _only(overrides, "partial_rotary_factor")
+        | _only(before | rope_sections(saved)[1], "mrope_section")
         | {k: v for k, v in (old or new).items() if k != "rope_theta"},
         "rope_scaling": None,
         "rope_theta": _theta(saved) if (theta := _theta(overrides)) is None else theta,

@@ -12,7 +12,7 @@ from hotloop.worker.batch import Batch
 from hotloop.worker.media.images import ImageEncoder
 from hotloop.worker.models.base import CausalLM, Shape
 from hotloop.worker.models.layers import Loadable, Normalization, placeholder
-from hotloop.worker.models.llama import Blueprint, Layer, Llama
+from hotloop.worker.models.llama import TEXT_KEYS, Blueprint, Layer, Llama
 from hotloop.worker.models.slots import Slot
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ class VisionLM(CausalLM):
     """Its `tower` takes [images, height, width, 3] to [rows, hidden_size]."""
 
     prefix = "model."
+    text_keys = TEXT_KEYS
     decoder: ClassVar[type[Llama]]
     text_at: ClassVar[str]
     """What the decoder's tensor names start with, after `prefix`."""
