@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_CHANNELS = ((1,), (2,), (3,), (4,))
 
 
 def to_rgb(given: Any, most_pixels: int) -> "Image":
@@ -25,12 +26,14 @@ def to_rgb(given: Any, most_pixels: int) -> "Image":
     try:
         if isinstance(given, bytes):
             given = Image.open(io.BytesIO(given), formats=FORMATS)
-        elif isinstance(given, np.ndarray) and given.dtype == np.uint8 and given.ndim in (2, 3):
-            given = Image.fromarray(given)
+        elif isinstance(given, np.ndarray) and _is_picture(given):
+            given = Image.fromarray(given[..., 0] if given.shape[2:] == (1,) else given)
         if not isinstance(given, Image.Image):
+            is_array = isinstance(given, np.ndarray)
+            got = f"{given.dtype} {list(given.shape)}" if is_array else reprlib.repr(given)
             problem = (
                 "an image must be a PIL image, a uint8 array [height, width, channels], a file's "
-                f"bytes or a URL, got {reprlib.repr(given)}"
+                f"bytes or a URL, got {got}"
             )
         elif not 0 < given.width * given.height <= most_pixels:
             problem = (
@@ -48,13 +51,18 @@ def to_rgb(given: Any, most_pixels: int) -> "Image":
     raise InvalidRequestError(FIELD, problem)
 
 
+def _is_picture(array: np.ndarray) -> bool:
+    return array.dtype == np.uint8 and (array.ndim == 2 or array.shape[2:] in _CHANNELS)
+
+
 def _flatten(image: "Image") -> "Image":
     """What is transparent becomes white."""
     from PIL import Image
 
     if image.mode.startswith("I"):  # 16-bit greys, which `convert` would clip at 255
         values = np.asarray(image)
-        grey = (values.clip(0, 65535) >> 8).astype(np.uint8)
+        is_wide = image.mode != "I" or values.max() > 255
+        grey = (values.clip(0, 65535) >> 8 * is_wide).astype(np.uint8)
         grey[values == image.info.get("transparency", -1)] = 255
         image = Image.fromarray(grey)
     if image.has_transparency_data:

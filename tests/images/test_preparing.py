@@ -89,6 +89,8 @@ def _palette(**options):
         (_palette(), (10, 200, 30)),
         (_palette(transparency=1), (255, 255, 255)),
         (np.full((2, 2, 3), 9, np.uint8), (9, 9, 9)),
+        (np.full((2, 2, 1), 9, np.uint8), (9, 9, 9)),
+        (Image.new("I", (2, 2), 200), (200, 200, 200)),
     ],
     ids=lambda value: None if isinstance(value, tuple) else "image",
 )
@@ -110,6 +112,7 @@ _SMALL = encoded(picture(8, 8))
     ("given", "words"),
     [
         (prompt(IMAGE * 3, _SMALL, _SMALL, _SMALL), "limit_mm_per_prompt allows 2"),
+        (prompt(IMAGE, np.zeros((3, 8, 8), np.uint8)), "got uint8 .3, 8, 8."),
         (prompt(IMAGE, _SMALL, _SMALL), "1 image placeholders .<image>. for 2 images"),
         (prompt(IMAGE * 2, _SMALL), "2 image placeholders"),
         (f"typed {IMAGE}", "that no image fills"),
