@@ -19,6 +19,7 @@ from hotloop.worker.inputs import Inputs
 from hotloop.worker.kv_cache import KVCache
 from hotloop.worker.logprobs import Scores, download
 from hotloop.worker.media.encoder import Encoder
+from hotloop.worker.models.slots import Slot
 from hotloop.worker.overlay import Overlay
 from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.passes import BatchSize, head_layouts
@@ -207,6 +208,10 @@ class Runner:
         for count in sizes:
             hidden = self.sampler.hidden.new_zeros(count, self.model.shape.hidden_size)
             self.overlay.logits(hidden, self.inputs.sampled_rows.new_zeros(count))
+
+    def slots_behind_caches(self) -> list[Slot]:
+        """The weights that the contents of `caches` depend on."""
+        return self.model.slots()
 
     def allocate_cache(self, num_blocks: int) -> None:
         self.cache = KVCache(self._groups, self._layouts, num_blocks, self.arenas)

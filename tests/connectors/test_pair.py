@@ -6,6 +6,7 @@ import socket
 
 import numpy as np
 import pytest
+import torch
 import zmq
 
 from hotloop import ConfigError, EngineArgs, KVTransferConfig
@@ -16,7 +17,9 @@ from hotloop.protocol.codec import Decoder, Encoder
 from hotloop.protocol.messages import NewRequest
 from hotloop.protocol.params import TokenParams
 from hotloop.worker.connectors import lane
+from hotloop.worker.connectors.checksum import weights_digest
 from hotloop.worker.connectors.pair import Lender
+from hotloop.worker.models.slots import Slot
 from tests.connectors.support import FAILURES, HITS, Prefilling, counter
 from tests.engine.support import assert_greedy, generate, load_reference, random_ids, start
 from tests.engine.test_speculation import NGRAM, PARAMS, assert_same
@@ -114,6 +117,22 @@ def test_the_handshake_refuses_another_model_or_layout(model, address, others, m
         monkeypatch.setattr("hotloop.core.connectors.identity.FORMAT_VERSION", 0)
         with pytest.raises(ConfigError, match="format version is 0"):
             decoding(model, address)
+
+
+def test_the_handshake_compares_the_drafters_weights(model, address, others):
+    first, second = (
+        {"speculative_config": {"model": folder, "num_speculative_tokens": 1}}
+        for folder, _ in others
+    )
+    with Prefilling(model, address, **first), pytest.raises(ConfigError, match="weights is"):
+        decoding(model, address, **second)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_checksum_sees_a_change_of_every_sign_or_exponent(dtype):
+    weight = torch.randn(1024, 1024, generator=torch.Generator().manual_seed(0)).to(dtype)
+    edits = (weight, -weight, 2 * weight, weight / 2, weight.T, weight.flip(0))
+    assert len({weights_digest([Slot("weight", each)]) for each in edits}) == len(edits)
 
 
 def test_blocks_move_only_while_the_weights_are_equal_whatever_their_versions(

@@ -70,7 +70,8 @@ class Transfers(Addon):
 
     def call(self, operation: transfer.WorkerOperation) -> transfer.Result | None:
         if isinstance(operation, transfer.HashWeights):
-            return transfer.Hashes([weights_digest(self._runner.model)], [self._shard.block_bytes])
+            digest = weights_digest(self._runner.slots_behind_caches())
+            return transfer.Hashes([digest], [self._shard.block_bytes])
         if isinstance(operation, transfer.ResetConnector):
             assert self._hosted is not None
             self._hosted.reset()

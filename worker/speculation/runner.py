@@ -12,6 +12,7 @@ from hotloop.worker.arena import Arenas
 from hotloop.worker.batch import Batch
 from hotloop.worker.kv_cache import KVCache
 from hotloop.worker.logprobs import Scores
+from hotloop.worker.models.slots import Slot
 from hotloop.worker.overlay import Overlay
 from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.passes import BatchSize
@@ -45,6 +46,9 @@ class SpeculativeRunner(Runner):
     def caches(self) -> list[KVCache]:
         return [self.cache, *self._draft_caches]
 
+    def slots_behind_caches(self) -> list[Slot]:
+        return super().slots_behind_caches() + (self._network_slots if self._draft_caches else [])
+
     def allocate_cache(self, num_blocks: int) -> None:
         super().allocate_cache(num_blocks)
         self._draft_caches = self.drafter.allocate_caches(num_blocks, self.cache)
@@ -76,6 +80,7 @@ class SpeculativeRunner(Runner):
                 hidden=like.new_zeros(tokens, width), auxiliary=auxiliary
             )
         read = network.draft_bytes() + network.borrows_head * product_bytes(self.model.head)
+        self._network_slots = network.slots()
         self.draft_share = read / product_bytes(self.model)
         return NetworkDrafter(self.config, network, self.verified, self.arenas)
 
