@@ -53,6 +53,7 @@ class Member:
     def __init__(self, args: EngineArgs) -> None:
         self._args, self._seat = args, Seat.find(args)
         self._seat.meet()
+        self._seat.check_same(args)
         self._said: list[ClientMessage] = []
         self._own: list[_Own] = []
         self._outcomes: queue.SimpleQueue[list[ToClient]] = queue.SimpleQueue()

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +19,8 @@ from hotloop.worker.device import find_device
 from hotloop.worker.parallel.default_group import address_facing, join_world, world_store
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_FOR_LOGS = ("disable_log_stats", "stat_loggers", "stats_interval", "otlp_traces_endpoint")
+_FREE = ("device", "seed", *_FOR_LOGS)
 
 
 def local_device(args: EngineArgs) -> str:
@@ -81,6 +83,19 @@ class Seat:
             if "MASTER_ADDR" not in os.environ:
                 raise ConfigError("ranks on several machines need MASTER_ADDR to find their route")
             self.host = address_facing(os.environ["MASTER_ADDR"])
+
+    def check_same(self, args: EngineArgs) -> None:
+        """Only the first rank's arguments are used, so no other may ask for something else."""
+        own = {f.name: getattr(args, f.name) for f in fields(args) if f.name not in _FREE}
+        self.store.set(f"arguments {self.rank}", msgspec.json.encode(own, enc_hook=str))
+        everyone = [msgspec.json.decode(self._get("arguments", rank)) for rank in range(self.size)]
+        for rank, theirs in enumerate(everyone):
+            for name, first in everyone[0].items():
+                if theirs[name] != first:
+                    raise ConfigError(
+                        f"the ranks of an engine need the same arguments, but {name} is "
+                        f"{first!r} on its rank 0 and {theirs[name]!r} on rank {rank}"
+                    )
 
     def setup(self) -> Setup:
         """Waits for the first rank to listen."""

@@ -81,6 +81,7 @@ seen["refused"] = [
     error_of(lambda: LLM(model, max_model_len=10**6, **two)),
     error_of(lambda: LLM(model, tensor_parallel_size=3, **COMMON)),
     error_of(lambda: AsyncLLM(EngineArgs(model, **two))),
+    error_of(lambda: LLM(model, seed=rank, max_model_len=64 + rank % 2, **two)),
 ]
 seen["group works"] &= trainers_collective()
 Path(folder, f"{rank}.json").write_text(json.dumps(seen))

@@ -68,6 +68,7 @@ def test_ranks_that_part_ways_get_an_error_and_no_hang(seen):
 
 def test_every_rank_hears_why_an_engine_cannot_start(seen):
     problems = ["max_model_len=1000000", "not a multiple", "need LLM or LLMEngine"]
+    problems.append("max_model_len is 64 on its rank 0 and 65 on rank 1")
     for each in seen:
         for error, problem in zip(each["refused"], problems, strict=True):
             assert error.startswith("ConfigError") and problem in error
