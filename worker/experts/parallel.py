@@ -49,7 +49,10 @@ class ExpertParallel(Addon):
         self._store: Any = None
 
     def with_reserve(self, memory: MemoryReport) -> MemoryReport:
-        """The measured step left out a rebalance's scratch, and what other replicas cost."""
+        """The measured step left out a move's scratch, and what other replicas cost.
+
+        Without EPLB, and with one replica, a change in their number still needs both.
+        """
         if not (layer := next(iter(self._layers.values()), None)):
             return memory
         config, mixture, router = self._config, layer.experts.mixture, layer.experts.router
@@ -57,8 +60,8 @@ class ExpertParallel(Addon):
         scratch = (slots + 1) * sum(tensor[0].nbytes for tensor in layer.tensors.values())
         others = min(max(config.graph_sizes, default=0) * (replicas - 1), self._team.most_tokens)
         in_graphs = others * mixture.top_k * (router.shape[1] + mixture.inner) * router.itemsize
-        buffers = _NCCL_BYTES if replicas > 1 and self._ranks.wiring.backend == "nccl" else 0
-        more = scratch * bool(self._eplb) + in_graphs + buffers
+        buffers = _NCCL_BYTES if self._ranks.wiring.backend == "nccl" else 0
+        more = scratch + in_graphs + buffers
         return replace(memory, working=memory.working + more, available=memory.available - more)
 
     def start(self, config: EngineConfig) -> None:

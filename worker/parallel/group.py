@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -187,6 +188,9 @@ class Ranks:
         self.pipeline = Group.connect(store, f"place {place}", stage, stages, self.wiring)
 
     def close(self) -> None:
+        """Both at once: under NCCL, one abort may wait for a collective of the other group."""
+        if self.wiring.backend == "nccl" and self.tensor.size > 1 and self.pipeline.size > 1:
+            threading.Thread(target=self.pipeline.close, daemon=True).start()
         self.tensor.close()
         self.pipeline.close()
 
