@@ -3,12 +3,16 @@
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hotloop.kernels.attention_torch import PaddedBatch, pad_batches
 from hotloop.kernels.attention_work import Entries, HeadLayout
+
+_MOST_PAIRS = 1 << 21
+"""Of a head and a key, in one step. Each takes 28 bytes, even if requests share their keys."""
 
 # torch warns once that compressed sparse tensors are in beta, which is nothing for our users.
 with warnings.catch_warnings(action="ignore"):
@@ -30,6 +34,13 @@ class SparseBatch(NamedTuple):
     """[pairs]: where each score stands in `scores`."""
     scores: Tensor
     """[requests * heads, keys], with -inf outside `places`."""
+
+
+def suits(entries: Entries, layout: HeadLayout) -> np.ndarray:
+    """Whether each entry is to attend in place."""
+    is_single = (entries.counts == 1) & (layout.cache_dtype == torch.float32)
+    pairs = np.cumsum(layout.keys_read(entries) * is_single, dtype=np.int64) * layout.heads
+    return is_single & (pairs <= _MOST_PAIRS)
 
 
 def sparse_batches(

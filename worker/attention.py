@@ -3,11 +3,10 @@
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hotloop.kernels.attention import attend_triton
-from hotloop.kernels.attention_cpu import attend_cpu, sparse_batches
+from hotloop.kernels.attention_cpu import attend_cpu, sparse_batches, suits
 from hotloop.kernels.attention_torch import attend_torch, pad_batches
 from hotloop.kernels.attention_work import Entries, HeadLayout, WorkPlanner
 from hotloop.protocol.config import EngineConfig
@@ -61,7 +60,7 @@ class TorchAttention:
 
     def bind(self, grid: Grid, positions: Tensor) -> Attend:
         entries, table, layout = self._entries, self._block_table, self._layout
-        in_place = (entries.counts == 1) & (table.is_cpu and layout.cache_dtype == torch.float32)
+        in_place = suits(entries, layout) & table.is_cpu
         gathered = pad_batches(entries.take(~in_place), table, positions, layout)
         sparse = sparse_batches(entries.take(in_place), table, positions, layout)
 

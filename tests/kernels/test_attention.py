@@ -6,7 +6,7 @@ import torch
 
 from hotloop.kernels import runtime
 from hotloop.kernels.attention import attend_triton
-from hotloop.kernels.attention_cpu import attend_cpu, sparse_batches
+from hotloop.kernels.attention_cpu import attend_cpu, sparse_batches, suits
 from hotloop.kernels.attention_torch import attend_torch, pad_batches
 from hotloop.kernels.attention_work import Entries, HeadLayout, WorkPlanner
 from hotloop.kernels.operands import FP8, Norm
@@ -169,6 +169,13 @@ def test_single_tokens_on_a_cpu_match_the_definition(options, cap):
     for batch in sparse_batches(step.entries, step.table, step.positions, layout):
         attend_cpu(step.queries, step.cache, out, batch, 0.2, cap)
     assert_near(out, step.by_definition(), TOLERANCE[torch.float32])
+
+
+def test_only_so_many_keys_are_read_in_place_however_many_requests_share_them():
+    layout = HeadLayout(32, 8, 64, 16, torch.float32, torch.float32)
+    counts = np.array([9, *[1] * 127], np.int32)
+    entries = Entries(np.arange(128), np.full(128, 16_000, np.int32), counts, counts.cumsum())
+    assert np.flatnonzero(suits(entries, layout)).tolist() == [1, 2, 3, 4]
 
 
 def test_an_fp8_cache_matches_torch(dtype):
