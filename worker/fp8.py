@@ -21,7 +21,10 @@ from hotloop.worker.models.slots import Cut, Slot
 from hotloop.worker.tensor_files import Stored
 
 STORED_TYPE = "F8_E4M3"
-CALIBRATION = re.compile(r".*\.(input_scale(_ub)?|activation_scale|(k|v|kv|q|prob)_scale)$")
+CALIBRATION = re.compile(
+    r".*\.(input_scale(_ub)?|activation_scale|(k|v|kv|q|prob)_scale"
+    r"|([qkv]_proj\.|prob_)output_scale|[qkv]_zero_point)$"
+)
 """Static scales for activations and the KV cache, which run-time scaling has no use for."""
 
 
@@ -59,15 +62,17 @@ def take_scales(slot: Slot, stored: Stored, unused: dict[str, Stored]) -> Stored
     scales = unused.pop(_scale_name(name, unused), None)
     if scales is None:
         raise CheckpointError(f"{stored} is FP8, but the checkpoint lacks {name}_scale")
+    if not scales.dtype.startswith(("F", "BF")):
+        raise CheckpointError(f"{scales} is stored as {scales.dtype}, not as floating point")
     outputs, inputs = slot.shape[:: -1 if slot.transposed else 1]
     blocks = (math.ceil(outputs / SCALE_BLOCK), math.ceil(inputs / SCALE_BLOCK))
     supported = ((outputs,), (outputs, 1), blocks, (outputs, blocks[1]))
-    if math.prod(scales.shape) != 1 and scales.shape not in supported:
+    if math.prod(scales.shape) != 1 and _grid(scales) not in supported:
         raise CheckpointError(
             f"{scales} has shape {list(scales.shape)}; supported are one scale for the tensor, "
             f"one for each output channel, or one for each {SCALE_BLOCK}x{SCALE_BLOCK} block"
         )
-    if len(scales.shape) == 2 and scales.shape[1] > 1 and slot.scales is not None:
+    if _scales_blocks(scales) and slot.scales is not None:
         if slot.cut and slot.cut.axis and slot.cut.size % SCALE_BLOCK:
             raise ConfigError(
                 f"tensor_parallel_size={inputs // slot.cut.size} would cut a block of "
@@ -114,4 +119,13 @@ def _scale_name(name: str, tensors: dict[str, Stored]) -> str:
 
 def _has_blocks(name: str, tensors: dict[str, Stored]) -> bool:
     scales = tensors.get(_scale_name(name, tensors))
-    return scales is not None and len(scales.shape) == 2 and scales.shape[1] > 1
+    return scales is not None and _scales_blocks(scales)
+
+
+def _scales_blocks(scales: Stored) -> bool:
+    return len(grid := _grid(scales)) == 2 and grid[1] > 1
+
+
+def _grid(scales: Stored) -> tuple[int, ...]:
+    """modelopt saves the scales of blocks as [rows, 1, columns, 1]."""
+    return scales.shape[::2] if scales.shape[1::2] == (1, 1) else scales.shape

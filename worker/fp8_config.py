@@ -33,9 +33,9 @@ def check(quantization_config: Any) -> None:
     config = parse(quantization_config, _Published, "config.json: quantization_config")
     groups = (config.config_groups or {}).values()
     formats = {f"{group.weights.type}{group.weights.num_bits}" for group in groups if group.weights}
-    if config.quant_method not in _METHODS:
+    if (config.quant_method or (config.quant_algo and "modelopt")) not in _METHODS:
         found = f"quant_method {config.quant_method!r}"
-    elif not (config.quant_algo or "FP8").startswith("FP8"):
+    elif not (config.quant_algo or "FP8").upper().startswith("FP8"):
         found = f"quant_algo {config.quant_algo!r}"
     elif others := formats - {"float8"}:
         found = f"{min(others)} weights"

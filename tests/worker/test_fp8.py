@@ -76,6 +76,7 @@ def test_quantizing_at_load_shrinks_gpt2_and_stays_near_it(tmp_path):
         ({"quant_method": "compressed-tensors", **FLOAT8}, (1, 999), "scale", (-1,), "down_proj"),
         ({"quant_method": "compressed-tensors", **FLOAT8}, (128, 128), "scale", None, "o_proj"),
         ({"quant_method": "fp8"}, (128, 128), "scale_inv", None, "no layer"),
+        ({"quant_algo": "fp8_pb_wo"}, (128, 128), "scale", "four axes", "no layer"),
     ],
 )
 def test_published_layouts_equal_their_dequantized_weights(
@@ -85,7 +86,10 @@ def test_published_layouts_equal_their_dequantized_weights(
     saved.config["quantization_config"] = config
     for name, values, scales in round_layers(saved, tile, ignored):
         saved.tensors[f"{name}.weight"] = values
-        saved.tensors[f"{name}.weight_{suffix}"] = scales if shape is None else scales.view(shape)
+        sizes = {None: scales.shape, "four axes": (len(scales), 1, -1, 1)}.get(shape, shape)
+        saved.tensors[f"{name}.weight_{suffix}"] = scales.view(sizes)
+        if name.endswith("k_proj"):
+            saved.tensors[f"{name}.output_scale"] = torch.ones(())
         saved.tensors[f"{name}.input_scale"] = torch.ones(())
     assert_close(saved.reference, saved.save())
     assert_close(saved.reference, tmp_path, quantization="fp8")
@@ -98,7 +102,9 @@ def test_quantization_is_honoured_if_only_the_config_claims_fp8(tmp_path):
     assert_close(saved.reference, saved.save(), quantization="fp8")
 
 
-@pytest.mark.parametrize("scales", [None, torch.ones(3, 3), torch.ones(192, 3)])
+@pytest.mark.parametrize(
+    "scales", [None, torch.ones(3, 3), torch.ones(192, 3), torch.ones(2, 2, dtype=torch.uint8)]
+)
 def test_missing_or_unusual_scales_are_named(scales, tmp_path):
     saved, name = Checkpoint(tmp_path, **SIZES), "layers.0.self_attn.o_proj.weight"
     saved.tensors[f"model.{name}"] = torch.zeros(192, 192, dtype=FP8)
