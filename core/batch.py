@@ -31,7 +31,7 @@ class Batch:
                 pooling=request.pooling,
                 computed=run.computed,
                 params=request.params,
-                stop_ids=sorted(request.stop_ids),
+                stop_ids=sorted(request.end_ids),
                 bad_word_ids=request.bad_word_ids,
                 adapter_slot=request.adapter_slot,
                 media=[(item.start, item.data.shape) for item in request.media],

@@ -42,9 +42,11 @@ class Request:
         self.prompt_len = len(self.tokens) - source.resumed
         self.max_len = min(self.prompt_len + (params.max_tokens or max_model_len), max_model_len)
         self.stop_ids = frozenset(params.stop_token_ids or ())
+        self.end_ids = self.stop_ids.union(source.eos_token_ids)
+        """Those that `min_tokens` holds back."""
         # A grammar that has run out has to end the request. Until then its masks honour ignore_eos.
         if source.grammar or not params.ignore_eos:
-            self.stop_ids |= frozenset(source.eos_token_ids)
+            self.stop_ids = self.end_ids
         self.bad_word_ids = source.bad_word_ids
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.cache_salt = source.cache_salt

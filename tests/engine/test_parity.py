@@ -93,7 +93,7 @@ def test_the_callers_default_dtype_changes_nothing(tmp_path):
     torch.set_default_dtype(torch.bfloat16)
     try:
         with start(model) as llm:
-            outputs = generate(llm, [random_ids(200)], logprobs=3)
+            outputs = generate(llm, [random_ids(200)], logprobs=3, prompt_logprobs=3)
     finally:
         torch.set_default_dtype(torch.float32)
     assert_greedy(reference, outputs)

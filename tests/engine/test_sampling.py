@@ -129,6 +129,8 @@ def test_a_request_ends_at_eos_or_a_stop_token_but_not_before_min_tokens(llm):
     assert ending(EOS, min_tokens=6) == (6, "length", None)
     assert ending(EOS, ignore_eos=True) == (6, "length", None)
     assert ending(9, stop_token_ids=[9], ignore_eos=True, min_tokens=2) == (3, "stop", 9)
+    (output,) = generate(llm, [PROMPT], 4, ignore_eos=True, min_tokens=2, logit_bias={EOS: 100.0})
+    assert [token == EOS for token in output.outputs[0].token_ids] == [False, False, True, True]
 
 
 def test_bad_words_are_banned_as_transformers_bans_them(tmp_path):
