@@ -16,6 +16,7 @@ from hotloop.protocol.extend import manifest_path
 from hotloop.protocol.media import MediaSpec
 from hotloop.protocol.params import SamplingParams
 from hotloop.worker import fp8_config, models
+from hotloop.worker.models import bert
 from hotloop.worker.overrides import overridden
 from hotloop.worker.parallel.sharding import check_size
 from hotloop.worker.pooling import settings as pooling
@@ -55,6 +56,9 @@ def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
     check_loader_options(args.load_format, args.model_loader_extra_config or {})
     folder, remote = locate(args)
     hf_config = overridden(read_json(folder / "config.json"), args)
+    if hf_config.get("is_causal") is False and hf_config["model_type"] not in bert.FAMILIES:
+        problem = "a decoder that is not causal, but bidirectional, is not supported"
+        raise CheckpointError(f"config.json: is_causal=false: {problem}")
     models.family_of(hf_config).check_arguments(args)
     shape = models.family_of(hf_config).describe(hf_config)
     fp8_config.check(hf_config.get("quantization_config"))
@@ -69,7 +73,8 @@ def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
 
     path = folder / "generation_config.json"
     generation = read_json(path) if path.exists() else {}
-    eos = [*_eos_ids(generation, path.name), *_eos_ids(hf_config, "config.json")]
+    eos, usual = _eos_ids(generation, path.name), _eos_ids(hf_config, "config.json")
+    eos += usual if not eos or "eos_token_id" in (args.hf_overrides or {}) else []
     dtype = hf_config.get("dtype") or hf_config.get("torch_dtype")
     return ModelInfo(
         name=args.model,

@@ -7,7 +7,7 @@ from typing import Any
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import ConfigError
 from hotloop.worker import models
-from hotloop.worker.models.rotary import override_rope
+from hotloop.worker.models.rotary import override_rope, rope_sections
 from hotloop.worker.pooling import settings as pooling
 
 _COMMON_KEYS = (
@@ -20,6 +20,7 @@ _COMMON_KEYS = (
     *pooling.CONFIG_KEYS,
 )
 _TEXT = "text_config"
+_OF_ANY_ROPE = {"rope_theta", "partial_rotary_factor", "mrope_section"}
 
 
 def overridden(saved: dict[str, Any], args: EngineArgs) -> dict[str, Any]:
@@ -33,7 +34,9 @@ def overridden(saved: dict[str, Any], args: EngineArgs) -> dict[str, Any]:
         inner = {key: given.pop(key) for key in family.text_keys if key in given} | inner
         _check_known(inner, [*text, *family.text_keys], hf_config)
         hf_config = saved | given | {_TEXT: _merged(text, inner)}
+        _check_effect(inner, hf_config)
     _check_known(given, [*saved, *_COMMON_KEYS, *family.config_keys], hf_config)
+    _check_effect(given, hf_config)
     return hf_config
 
 
@@ -43,7 +46,27 @@ def _merged(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 def _check_known(keys: Iterable[str], known: list[str], hf_config: dict[str, Any]) -> None:
     for key in set(keys).difference(known):
-        raise ConfigError(
-            f"hf_overrides: {key!r} would have no effect on a {hf_config['model_type']} model; "
-            f"the nearest name is {difflib.get_close_matches(key, known, n=1, cutoff=0)[0]!r}"
-        )
+        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+        raise _in_vain(key, hf_config, f"the nearest name is {nearest!r}")
+
+
+def _check_effect(given: dict[str, Any], hf_config: dict[str, Any]) -> None:
+    """Of keys that are known, but that the family or another key switches off."""
+    family = models.family_of(hf_config)
+    for key, only in getattr(family, "fixed", {}).items():
+        if given.get(key, only) != only:
+            raise _in_vain(key, hf_config, f"it is always {only!r}")
+    for section in rope_sections(given):
+        if not section.keys() & {"rope_type", "type"}:
+            for key in sorted(section.keys() - _OF_ANY_ROPE):
+                if not isinstance(section[key], dict):  # as one kind of layer's section is
+                    raise _in_vain(key, hf_config, "give a rope_type beside it")
+    for key in ("sliding_window", "use_sliding_window"):
+        if given.get(key) and not any(family.describe(hf_config).windows):
+            advice = "no layer would have a window; see layer_types and use_sliding_window"
+            raise _in_vain(key, hf_config, advice)
+
+
+def _in_vain(key: str, hf_config: dict[str, Any], why: str) -> ConfigError:
+    model = hf_config["model_type"]
+    return ConfigError(f"hf_overrides: {key!r} would have no effect on a {model} model; {why}")

@@ -172,9 +172,32 @@ def test_rope_overrides_replace_what_they_name_in_either_spelling(
     assert_runs_like(tiny_model(rope_parameters=result), saved.save(), hf_overrides=overrides)
 
 
-def test_an_override_that_would_do_nothing_is_refused(tiny_llama):
-    with pytest.raises(ConfigError, match="nearest name is 'max_position_embeddings'"):
-        start(tiny_llama, hf_overrides={"max_positon_embeddings": 64})
+def test_yarns_attn_factor_multiplies_its_usual_amplitude(saved):
+    reference = tiny_model(rope_parameters=YARN | {"rope_theta": 99.0, "attention_factor": 1.0})
+    rope = YARN | {"rope_theta": 99.0, "attn_factor": 0.8782488562869419}
+    assert_runs_like(reference, saved.save(), hf_overrides={"rope_parameters": rope})
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "why"),
+    [
+        ("llama", {"max_positon_embeddings": 64}, "nearest name is 'max_position_embeddings'"),
+        ("llama", {"rope_parameters": {"factor": 4.0}}, "give a rope_type"),
+        ("llama", {"sliding_window": 16}, "no layer would have a window"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 16}, "see layer_types"),
+        ("qwen2", {"attention_bias": True}, "always False"),
+    ],
+)
+def test_an_override_that_would_do_nothing_is_refused(tmp_path, family, overrides, why):
+    with pytest.raises(ConfigError, match=why):
+        start(Checkpoint(tmp_path, family).save(), hf_overrides=overrides)
+
+
+def test_the_generation_configs_end_tokens_replace_the_configs_but_not_an_override(saved):
+    (saved.folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 9}))
+    for overrides, expected in ((None, (9,)), ({"eos_token_id": 5}, (9, 5))):
+        args = EngineArgs(str(saved.save()), hf_overrides=overrides)
+        assert checkpoint.describe(args, print).eos_token_ids == expected
 
 
 @pytest.mark.parametrize("model_type", sorted({x for x, _ in (FAMILIES | MOE_FAMILIES).values()}))
@@ -213,6 +236,7 @@ def test_omitted_settings_take_the_defaults_of_transformers(model_type, tmp_path
         ({"rope_theta": 1.0}, "rope_theta"),
         ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"is_causal": False}, "is_causal"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_named(saved, change, culprit):

@@ -77,6 +77,8 @@ class Yarn(Plain, kw_only=True):
     original_max_position_embeddings: Size
     factor: Positive | None = None
     attention_factor: Positive | None = None
+    attn_factor: Positive = 1.0
+    """DeepSeek's Qwen3 has it. vLLM applies it, and transformers does not."""
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
     mscale: _Scale | None = None
@@ -101,7 +103,7 @@ class Yarn(Plain, kw_only=True):
         growth = 0.1 * math.log(max(self.stretch, 1))
         if self.attention_factor is None and self.mscale and self.mscale_all_dim:
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
-        return self.attention_factor or 1 + growth
+        return self.attention_factor or (1 + growth) * self.attn_factor
 
     def frequencies(self, head_size: int) -> Tensor:
         def pair_that_turns(times: float) -> float:

@@ -82,7 +82,7 @@ def describe(
         return _overridden(saved.pooling, saved.tasks, given)
 
     settings = parse(hf_config, _Settings)
-    if not is_encoder and (not settings.is_causal or settings.use_bidirectional_attention):
+    if not is_encoder and settings.use_bidirectional_attention:
         raise CheckpointError(
             "config.json: a decoder with bidirectional attention is not supported"
         )
