@@ -10,6 +10,7 @@ import reprlib
 from decimal import Decimal
 from typing import Any
 
+from hotloop.client.grammar.escapes import DATA, SCHEMAS_BY_NAME, settle_escapes
 from hotloop.protocol import validate
 from hotloop.protocol.errors import InvalidRequestError
 from hotloop.protocol.grammar_check import evident_mistake_in
@@ -17,17 +18,13 @@ from hotloop.protocol.grammar_check import evident_mistake_in
 WHITESPACE = r" |\n[ \t]{0,32}"
 """Enough to pretty-print, but too little for a model to get lost in."""
 
-# With \u escapes, a declared key could be spelled a second way and escape its schema.
-_ESCAPES = 'nrbtf\\"'
 _UNWRITABLE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
-"""The characters that need one. llguidance would leave them out of fixed text."""
+"""The characters that need a \\u escape. llguidance may leave them out of fixed text."""
 _REGEX_ESCAPE = re.compile(r"\\(?:(?:x|u00|U0{6})([0-9a-fA-F]{2})|[xuU]\{([0-9a-fA-F]+)\}|(.))")
 _WIDE_CLASS = re.compile(r"\[(?=\^|[^\]\[]*-)[^\]\[]*\]")
 _EXACT = 2**53
 """llguidance holds numbers as doubles, which have every integer up to here."""
 
-_DATA = {"const", "enum", "required", "default", "examples", "example"}
-_SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 _NO_CONSTRAINT: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
     "propertyNames": (True, {}, {"type": "string"}),
@@ -43,11 +40,12 @@ def json_rule(schema: Any, field: str, whitespace: str = WHITESPACE, closed: boo
     whitespace: a regex for the gaps between tokens, or "" for none.
     closed: whether an object that lists its properties has no others unless it says so.
     """
-    options: dict[str, Any] = {"json_allowed_escapes": _ESCAPES, "whitespace_flexible": False}
+    options: dict[str, Any] = {"whitespace_flexible": False}
     if whitespace:
         options["whitespace_pattern"] = whitespace
     try:
         narrowed = _narrow(_read(schema), closed)
+        options |= settle_escapes(narrowed)
         rule = "%json " + json.dumps(narrowed | {"x-guidance": options}, allow_nan=False)
     except RecursionError:
         raise InvalidRequestError(field, "the JSON schema is nested too deeply") from None
@@ -81,16 +79,26 @@ def _narrow(schema: Any, closed: bool) -> Any:
         # Under an old `$schema`, newer keywords would be skipped as unknown.
         if key == "$schema" or value in _NO_CONSTRAINT.get(key, ()):
             continue
-        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+        if key in SCHEMAS_BY_NAME and isinstance(value, dict):
             value = {name: _narrow(part, closed) for name, part in value.items()}
-        elif key not in _DATA:
+        elif key not in DATA:
             value = _narrow(value, closed)
         narrowed[key] = value
+    if "prefixItems" in narrowed:
+        _choose_draft(narrowed)
     for bound in _BOUNDS:
         _make_inclusive(narrowed, *bound)
     if closed and narrowed.keys() & {"properties", "patternProperties"}:
         narrowed.setdefault("additionalProperties", False)
     return narrowed
+
+
+def _choose_draft(schema: dict[str, Any]) -> None:
+    """llguidance skips `prefixItems` beside the keywords that it replaced."""
+    if "additionalItems" in schema and "items" not in schema:
+        schema["items"] = schema.pop("additionalItems")
+    if "additionalItems" in schema or isinstance(schema.get("items"), list):
+        raise ValueError("beside prefixItems, give one schema for the rest, as items")
 
 
 def _make_inclusive(schema: dict[str, Any], key: str, exclusive: str, inward: int) -> None:

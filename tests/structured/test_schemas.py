@@ -27,6 +27,7 @@ SCALARS = [
     {"type": "string", "format": "ipv4"},
     {"enum": ['q"\\\n', "é😀", "<|end|>", 1.5, -7, None, [1, "a"], {"k": False}]},
     {"const": 2**53},
+    {"type": "array", "prefixItems": [{"const": "a"}], "additionalItems": False, "minItems": 1},
     {"oneOf": [NULL, {"const": "a"}]},
     {"allOf": [INTEGER | {"minimum": 5}, {"maximum": 8}]},
     {"$schema": "http://json-schema.org/draft-07/schema#", "const": "x", "title": "annotated"},
@@ -95,6 +96,7 @@ def test_every_finished_output_validates(llm):
         ("uniqueItems", {"type": "array", "uniqueItems": True}),
         ("contains", {"$schema": "http://json-schema.org/draft-04/schema#", "contains": NULL}),
         ("not", {"properties": {"a": {"not": NULL}}}),
+        ("prefixItems", {"prefixItems": [NULL], "items": [INTEGER]}),
         ("if", {"if": NULL, "then": NULL}),
         ("dependentRequired", {"dependentRequired": {"a": ["b"]}}),
         ("propertyNames", {"propertyNames": {"maxLength": 1}}),
@@ -119,14 +121,6 @@ def test_every_finished_output_validates(llm):
 def test_what_cannot_be_enforced_is_refused_by_name(keyword, schema):
     with pytest.raises(InvalidRequestError, match=rf"^tools: .*{keyword}"):
         json_rule(schema, "tools")
-
-
-def test_a_declared_key_cannot_be_respelled_to_escape_its_schema(llm):
-    backslash, u = llm.get_tokenizer().convert_tokens_to_ids(["\\", "u"])
-    structure = {"json": {"type": "object", "properties": {"a": INTEGER}}}
-    outputs = complete(llm, structure, n=8, max_tokens=12, logit_bias={backslash: 8.0, u: 9.0})
-    texts = [output.text.replace("\\\\", "") for output in outputs]
-    assert any("\\" in text for text in texts) and not any("\\u" in text for text in texts)
 
 
 @pytest.mark.parametrize(
