@@ -38,6 +38,7 @@ class Turn(Generation):
         self._with_reasoning = request.include_reasoning is not False
         prompt, plan = template.plan(request, structure.constraint_of(request))
         self._parsers = [plan.parser() for _ in range(request.n or 1)]
+        self._opener = plan.thinking.opener if plan.thinking else ""
         default_length = self._defaults.get("max_tokens")
         settings = {
             "max_tokens": request.max_completion_tokens or request.max_tokens or default_length,

@@ -49,6 +49,7 @@ class NamedSchema(Struct, omit_defaults=True):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: Annotated[None, Meta(description="It belongs inside json_schema.")] = None
 
 
 class StructuredOutputs(Struct, forbid_unknown_fields=True):
@@ -164,6 +165,7 @@ class ReasoningOptions(Struct):
 
     effort: Effort | None = None
     summary: Literal["auto"] | None = None
+    generate_summary: Literal["auto"] | None = None
 
 
 class ResponseStreamOptions(Struct):

@@ -155,6 +155,24 @@ def test_a_schema_binds_only_what_follows_the_reasoning(words, opener, closer):
     assert over.structured_outputs is AS_PERSON
 
 
+@pytest.mark.parametrize(
+    "request_", [{}, {"tool_choice": "none"}, {"structured_outputs": AS_PERSON}]
+)
+def test_reasoning_may_mention_the_marker_of_a_call(words, request_):
+    plan = words.plan(template("<tool_call> <think>"), **request_)
+    thought = "I could write <tool_call> and </tool_call>."
+    assert words.reply(plan, f"<think>{thought}</think>{ALICE}") == said(ALICE, thought)
+
+
+@each_format
+def test_an_answer_that_is_held_to_a_regex_cannot_pass_for_a_call(words, form):
+    sign, write = FORMATS[form]
+    plan = words.plan(template(sign), structured_outputs=StructuredOutputsParams(regex="(?s:.+)"))
+    assert words.reply(plan, ALICE) == said(ALICE)
+    assert words.reply(plan, write([DAYS])) == called(DAYS)
+    assert not words.allows(plan, *write(BAD_CALLS[:1]))
+
+
 def test_newlines_that_belong_to_a_bound_answer_are_kept(words):
     answer = StructuredOutputsParams(regex=r"\n\nx")
     plan = words.plan(template("", "<think>"), tools=None, structured_outputs=answer)

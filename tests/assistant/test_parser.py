@@ -56,6 +56,9 @@ def test_a_call_that_is_cut_off_is_never_reported_as_whole(form):
             assert (content, calls) == ("", [("get", text[start : min(cut, end)])])
         by_stop_string = parse(plan, [text[:cut]], "stop")[3]
         assert by_stop_string == ("tool_calls" if cut >= end else "stop")
+    if not form.startswith("llama"):
+        both = write([DAYS, DAYS])
+        assert parse(plan, [both[: both.rindex("get") + 2]], "stop")[3] == "stop"
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -130,6 +130,12 @@ def test_a_response_that_is_cut_off_is_incomplete(reciting):
         assert response.output_text == "red green"
 
 
+def test_a_call_that_a_stop_string_cuts_off_is_incomplete(reciting):
+    asked = GREEDY | {"input": "Weather", "tools": [FLAT_TOOL], "extra_body": {"stop": "}"}}
+    response = reciting.sdk.responses.create(**asked)
+    assert (response.status, response.output[0].status) == ("incomplete", "incomplete")
+
+
 def test_logprobs_equal_those_of_a_chat(reciting):
     chat = reciting.ok(CHAT, **GREEDY, messages=user("Mood"), logprobs=True, top_logprobs=2)
     expected = [entry["token"] for entry in chat["choices"][0]["logprobs"]["content"]]
@@ -171,6 +177,10 @@ def test_a_failure_ends_the_stream_with_an_error_that_the_sdk_raises(server):
         ("input", [{"type": "reasoning", "content": [5]}]),
         ("input", [{"type": ["message"]}]),
         ("input", [{"content": "a"}]),
+        ("input", [{"role": "user", "text": "a"}]),
+        ("input", [{"type": "function_call_output", "call_id": "a"}]),
+        ("continue_final_message", True),
+        ("reasoning", {"generate_summary": "detailed"}),
         ("input", "x" * 32768),
     ],
     ids=lambda value: str(value)[:24],

@@ -29,11 +29,16 @@ class ReplyGrammar:
     """Each method returns a Lark expression, and adds the definitions that it refers to."""
 
     def __init__(
-        self, token_ids: Mapping[str, int], answer: StructuredOutputsParams | None
+        self,
+        token_ids: Mapping[str, int],
+        tags: Iterable[str],
+        answer: StructuredOutputsParams | None,
     ) -> None:
-        self._token_ids = token_ids
+        """tags: the added tokens that are not special, but that llguidance takes for such."""
+        self._token_ids, self._tags = token_ids, tags
         self._answer = answer
         self._json_answer = answer is not None and (answer.json is not None or answer.json_object)
+        self._is_terminal = answer is not None and bool(answer.regex or answer.choice)
         self._definitions = [_TERMINALS]
 
     def text(self, thinking: Thinking | None, calls: Calls | None) -> str:
@@ -44,6 +49,9 @@ class ReplyGrammar:
     def _reasoning(self, thinking: Thinking, calls: Calls | None) -> str:
         free = self._answer is None and calls is not None and not calls.required
         rest = self._through([thinking.closer], "TEXT?", "ANY")
+        mentioned = {*self._tags, *(calls.format.markers if calls else ())} - {thinking.closer}
+        if ids := sorted(self._token_ids[tag] for tag in mentioned if tag in self._token_ids):
+            rest = f"(TEXT? <[{','.join(map(str, ids))}]>)* {rest}"
         if thinking.gap and not free:
             # The parser drops the gap. If optional, an answer's own newlines could pass for it.
             exact = self._answer is not None and not self._json_answer
@@ -79,10 +87,21 @@ class ReplyGrammar:
         if form.bare and self._json_answer and not calls.required:
             return " | ".join([*options, self._bare_call_or_answer(calls)])
         if form.bare:
-            options.append(f"{block} WS?")
-        return " | ".join(
-            options if calls.required else [*options, self._bound_answer(self._answer)]
-        )
+            beside_text = not calls.required and self._is_terminal
+            bare = f"{self._bare_call(calls, arguments)} {more}" if beside_text else block
+            options.append(f"{bare} WS?")
+        return " | ".join(options if calls.required else [*options, self._other_answer(calls)])
+
+    def _other_answer(self, calls: Calls) -> str:
+        """One that the parser does not take for a call, as far as a terminal can rule that out."""
+        answer, form = self._answer, calls.format
+        assert answer is not None
+        if not self._is_terminal:
+            return self._bound_answer(answer)
+        heads: list[Pattern] = [(opener,) for opener in form.openers]
+        heads += [head for tool in calls.tools for head in form.heads(tool.name) if form.bare]
+        self._definitions.append(as_lark(answer, "ANSWER"))
+        return self._define("NO_CALL", f"ANSWER & ~(({_spell(heads)}) ANY)") if heads else "ANSWER"
 
     def _arguments(self, tool: Tool) -> str:
         return self._define("arguments", json_rule(_enforceable(tool), "tools"))

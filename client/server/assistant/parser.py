@@ -40,6 +40,8 @@ class ReplyParser:
         self._thinking = thinking
         self._calls = None if calls is None else _CallSyntax(calls)
         self._count = 0
+        self.is_cut = False
+        """Whether the reply has ended inside a call."""
         self._arguments = _ObjectScanner()
         self._state: _State = ReplyParser._answer_start
         if thinking is not None:
@@ -63,12 +65,19 @@ class ReplyParser:
         if self._blanks:
             self._read("")
         state = self._state
+        self.is_cut = state == ReplyParser._in_arguments or self._holds_a_head()
         if state == ReplyParser._reasoning:
             self._emit(Reasoning, len(self._held))
         elif state != ReplyParser._tail and (not self._count or self._held.strip(_WHITESPACE)):
             self._emit(Content, len(self._held))
-        whole = self._count and state != ReplyParser._in_arguments
+        whole = self._count and not self.is_cut
         return self._events, "tool_calls" if whole and finish_reason == "stop" else finish_reason
+
+    def _holds_a_head(self) -> bool:
+        if self._calls is None or self._state in (ReplyParser._reasoning, ReplyParser._tail):
+            return False
+        is_opened = self._held.lstrip(_WHITESPACE).startswith(tuple(self._calls.format.openers))
+        return is_opened or self._state == ReplyParser._next_in_list
 
     def _read(self, piece: str) -> None:
         self._held = "".join([self._held, *self._blanks, piece])

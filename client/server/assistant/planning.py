@@ -57,6 +57,7 @@ class Assistant:
         added = pretrained.added_tokens_decoder
         self._token_ids = {token.content: token_id for token_id, token in added.items()}
         self._special = {token.content for token in added.values() if token.special}
+        self._tags = [x for x in self._token_ids.keys() - self._special if x[:1] + x[-1:] == "<>"]
 
         self._format = call_formats.format_of(template)
         if tool_call_parser is not None:
@@ -83,8 +84,8 @@ class Assistant:
             calls = _beside_schema(calls)
         thinking = self._thinking and self._thinking.after(prompt_text, self._turn_header)
         if calls or (thinking and structured_outputs is not None):
-            grammar = ReplyGrammar(self._token_ids, structured_outputs).text(thinking, calls)
-            structured_outputs = StructuredOutputsParams(grammar=grammar)
+            grammar = ReplyGrammar(self._token_ids, self._tags, structured_outputs)
+            structured_outputs = StructuredOutputsParams(grammar=grammar.text(thinking, calls))
         if calls and not calls.tools:
             calls = None
         markers = [thinking.opener, thinking.closer] if thinking else []

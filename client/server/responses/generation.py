@@ -60,7 +60,8 @@ class ResponseGeneration(Turn):
             for event in events:
                 self._items.add(event, ready)
             if reason is not None:
-                self._cut_short = reason if reason in ("length", "abort") else None
+                is_cut = reason in ("length", "abort") or self._parsers[sample.index].is_cut
+                self._cut_short = reason if is_cut else None
                 self._items.finish("incomplete" if self._cut_short else "completed", ready)
 
     def _write_end(self) -> list[Struct]:
@@ -109,6 +110,8 @@ class ResponseGeneration(Turn):
         spellings = self._engine.need_tokenizer("input").all_pieces
         pieces = [spellings[token] for token in self._requests[0].samples[0].token_ids]
         text = first.content[0].text.encode()
-        end = max(0, b"".join(pieces).find(text)) + len(text)
+        whole, opener = b"".join(pieces), self._opener.encode()
+        start = whole.index(opener) + len(opener) if whole.lstrip().startswith(opener) else 0
+        end = max(0, whole.find(text, start)) + len(text)
         ends = list(itertools.accumulate(map(len, pieces)))
         return min(bisect.bisect_left(ends, end) + 1, len(pieces))

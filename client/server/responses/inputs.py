@@ -53,7 +53,7 @@ def _add(item: dict[str, Any], messages: list[dict[str, Any]]) -> None:
     last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
     match item.get("type") or "message":
         case "message":
-            message = {"role": _text(item, "role"), "content": item.get("content")}
+            message = {"role": _text(item, "role"), "content": _given(item, "content")}
             if last and message["role"] == "assistant" and last["content"] is None:
                 last.update(message)
             else:
@@ -70,7 +70,7 @@ def _add(item: dict[str, Any], messages: list[dict[str, Any]]) -> None:
         case "function_call_output":
             call_id = _text(item, "call_id")
             messages.append(
-                {"role": "tool", "tool_call_id": call_id, "content": item.get("output")}
+                {"role": "tool", "tool_call_id": call_id, "content": _given(item, "output")}
             )
         case kind:
             raise InvalidRequestError(
@@ -87,6 +87,12 @@ def _reasoning(item: dict[str, Any]) -> str:
     if not isinstance(parts, list):
         raise InvalidRequestError("input", f"reasoning must be a list, got {reprlib.repr(parts)}")
     return "\n".join(_text(part, "text") for part in parts)
+
+
+def _given(item: dict[str, Any], key: str) -> Any:
+    if key not in item:
+        raise InvalidRequestError("input", f"needs {key!r} in {reprlib.repr(item)}")
+    return item[key]
 
 
 def _text(item: Any, key: str) -> str:
