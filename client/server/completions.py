@@ -26,6 +26,9 @@ def prompts_of(request: CompletionRequest) -> list[Any]:
     return prompts
 
 
+_MOST_SKIPPED = 8
+
+
 class TextGeneration(Generation):
     def __init__(self, origin: Origin, request: CompletionRequest) -> None:
         super().__init__(origin, request, "cmpl-")
@@ -150,17 +153,22 @@ class TextGeneration(Generation):
         tokenizer = self._engine.tokenizer
         piece = None if tokenizer is None else tokenizer.all_pieces.opening(first)
         echoed = logprobs.starting_with(first, piece, self._as_ids)
-        offset = _step(text, 0, (piece or b"").decode(errors="ignore"))
+        _, end = _span(text, 0, (piece or b"").decode(errors="ignore"))
         for token_id, position in zip(rest, (output.prompt_logprobs or [])[1:], strict=True):
             assert position is not None
-            logprobs.add_position(echoed, token_id, position, offset, self._as_ids)
-            offset = _step(text, offset, position[token_id].decoded_token or "")
+            start, end = _span(text, end, position[token_id].decoded_token or "")
+            logprobs.add_position(echoed, token_id, position, start, self._as_ids)
         return echoed
 
 
-def _step(text: str, offset: int, token: str) -> int:
-    """Where a token ends. The text lacks a token or a space that the tokenizer added."""
+def _span(text: str, offset: int, token: str) -> tuple[int, int]:
+    """Where a token begins and ends, if the last one ended at `offset`.
+
+    The text lacks a token or a space that the tokenizer added, and has characters that it dropped.
+    """
     for spelling in (token, token.removeprefix(" ")):
         if text.startswith(spelling, offset):
-            return offset + len(spelling)
-    return offset
+            return offset, offset + len(spelling)
+    found = text.find(token, offset, offset + _MOST_SKIPPED + len(token))
+    is_dropped = found > 0 and not any(map(str.isalnum, text[offset:found]))
+    return (found, found + len(token)) if is_dropped else (offset, offset)

@@ -105,6 +105,16 @@ def test_every_sample_echoes_once_with_offsets_into_its_text(reciting, stream):
         assert offsets == [0, *itertools.accumulate(map(len, tokens))]
 
 
+@pytest.mark.parametrize(
+    ("prompt", "keep", "offsets"),
+    [("😀 hello big world", 4, [0, 1, 7, 11]), ("a\x04b c d", None, [0, 2, 3, 5])],
+)
+def test_echoed_offsets_pass_over_what_no_token_spells(reciting, prompt, keep, offsets):
+    body = {"echo": True, "logprobs": 0, "max_tokens": 1, "truncate_prompt_tokens": keep}
+    (choice,) = reciting.ok(COMPLETIONS, prompt=prompt, **body)["choices"]
+    assert choice["logprobs"]["text_offset"][:4] == offsets
+
+
 def test_prompt_logprobs_and_tokens_as_ids_take_vllms_form(server, reference):
     prompt = PROMPTS[1]
     body = {"prompt_logprobs": 0, "logprobs": 0, "return_tokens_as_token_ids": True}
