@@ -130,10 +130,12 @@ class AsyncLLM(Frontend, Awaiting):
 
     async def check_health(self, timeout: float = HEALTH_SECONDS) -> None:
         """Raises within `timeout` seconds if a core is frozen, stuck or gone, but not if busy."""
-        timeout = seconds(timeout)
+        await self._check_health(seconds(timeout), of_any=False)
+
+    async def _check_health(self, timeout: float, of_any: bool) -> None:
         try:
             async with asyncio.timeout(timeout):
-                await self._ask(lambda on_done: self._session.check_health(timeout, on_done))
+                await self._ask(lambda done: self._session.check_health(timeout, done, of_any))
         except TimeoutError:
             raise calls.unanswered(timeout) from None
 

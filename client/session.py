@@ -107,9 +107,11 @@ class Session:
         self._calls.add(operation, on_done, waits)
         self._flush()
 
-    def check_health(self, timeout: float, on_done: Callable[[Replies], object]) -> None:
+    def check_health(
+        self, timeout: float, on_done: Callable[[Replies], object], of_any: bool = False
+    ) -> None:
         self.check_alive()
-        self._calls.check_health(timeout, on_done)
+        self._calls.check_health(timeout, on_done, of_any)
 
     def poll(self) -> bool:
         """Apply the messages that have arrived, and say whether there were any."""

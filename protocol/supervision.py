@@ -36,6 +36,8 @@ class CheckHealth(Message):
     id: int
     timeout: float
     """The seconds after which a step counts as stuck."""
+    of_any: bool = False
+    """Whether one healthy core is enough."""
 
 
 class Relayed(Message):

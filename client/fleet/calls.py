@@ -82,9 +82,11 @@ class Calls:
         else:  # a core that has answered us has all the requests that we sent before
             self.add(GetStats(), order, waits=True)
 
-    def check_health(self, timeout: float, on_done: Callable[[Replies], object]) -> None:
+    def check_health(
+        self, timeout: float, on_done: Callable[[Replies], object], of_any: bool
+    ) -> None:
         """The supervisor answers this one, since a core reads its socket only between steps."""
-        self._transport.tell(CheckHealth(self._expect(on_done), timeout))
+        self._transport.tell(CheckHealth(self._expect(on_done), timeout, of_any))
 
     def refresh(self, on_done: Callable[[Replies], object]) -> None:
         self._transport.tell(Refresh(self._expect(on_done)))

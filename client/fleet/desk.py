@@ -167,7 +167,11 @@ class Desk:
     def _answer(self, client: bytes, check: CheckHealth, heartbeats: list[int]) -> bool:
         """Reply to a health check if its outcome is known."""
         problems = [text for each in self._members if (text := each.problem(check.timeout))]
-        if not problems and not all(map(Replica.has_answered, self._members, heartbeats)):
+        answered = list(map(Replica.has_answered, self._members, heartbeats))
+        if check.of_any and len(problems) < len(self._members):
+            pairs = zip(self._members, answered, strict=False)
+            problems, answered = [], [any(x and not r.problem(check.timeout) for r, x in pairs)]
+        if not problems and not all(answered):
             return False
         error = ErrorInfo.of(EngineUnhealthyError("; ".join(problems))) if problems else None
         self._endpoint.send(client, Reply(check.id, error=error))

@@ -51,6 +51,11 @@ class ServedEngine(AsyncLLM):
         """Catch up with the changes that other clients have made to the engine."""
         await self._ask(self._session.refresh)
 
+    async def check_ready(self, timeout: float) -> None:
+        """Raise unless some replica would serve a request now."""
+        await self._check_health(timeout, of_any=True)
+        await self.check_available()
+
     async def check_available(self) -> None:
         """Raise if every replica would refuse a request, so that a stream is refused by status."""
         if self._unavailable():

@@ -54,7 +54,7 @@ class ApiError(HotloopError):
             return cls(503, problem, code="engine_unavailable")
         if isinstance(error, EngineUnhealthyError):
             _log.warning("a health check failed: %s", error)
-            return cls(503, "the engine is frozen or restarting", code="engine_unhealthy")
+            return cls(503, "a replica is frozen, restarting or lost", code="engine_unhealthy")
         if isinstance(error, EngineDeadError):
             _log.error("a request failed: %s", error)
             return cls(503, "the engine has stopped", code="engine_stopped")

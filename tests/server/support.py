@@ -48,8 +48,12 @@ class Server:
 
     @property
     def core(self):
-        (child,) = self._children("hotloop.core.process")
+        (child,) = self.cores
         return child
+
+    @property
+    def cores(self):
+        return self._children("hotloop.core.process")
 
     @property
     def frontends(self):

@@ -152,6 +152,15 @@ def test_a_stream_survives_a_crash_and_a_lost_engine_ends_the_server(chat_model,
         assert "signal 9" in server.log.splitlines()[-1]
 
 
+def test_a_server_is_ready_while_it_has_one_replica_left(chat_model, tmp_path):
+    with serving(tmp_path, chat_model, "--data-parallel-size", 2, "--max-restarts", 0) as server:
+        server.cores[0].kill()
+        wait_until(lambda: server.http.get("/health").status_code != 200, 30)
+        assert "lost" in error_of(server.http.get("/health"), 503)["message"]
+        assert server.http.get("/ready").status_code == 200
+        assert server.post(COMPLETIONS, prompt="a").status_code == 200
+
+
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_tls(chat_model, tmp_path):
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"

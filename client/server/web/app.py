@@ -79,8 +79,7 @@ class _Queries:
 
     async def ready(self) -> object:
         self._service.admission.check_open()
-        await self.health()
-        await self._service.engine.check_available()
+        await self._service.engine.check_ready(self._health_timeout)
         return Status()
 
     async def metrics(self) -> object:
