@@ -1,6 +1,7 @@
 """float32 products on a CPU. `F.linear` is slow for a few tokens, and on AMD's processors."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,47 +10,63 @@ from torch import Tensor
 from hotloop.kernels.runtime import power_of_two
 
 _PANEL = 32
-_MOST_PANELLED_TOKENS = 64
-_MOST_UNTRANSPOSED_TOKENS = 12
+
+
+class Method(NamedTuple):
+    """What is fastest on one kind of processor."""
+
+    column_major: bool = False
+    """The layout that it wants of a weight."""
+    avoids_mkl: bool = False
+    panelled: range = range(0)
+    """The numbers of tokens for which MKL gets a weight in panels."""
+    untransposed: range = range(0)
+    """Those of them for which the tokens are the left operand."""
+
+
+INTEL = Method(panelled=range(2, 65), untransposed=range(2, 13))
+AMD = Method(panelled=range(1, 129), untransposed=range(2, 129))
+AMD_AVX512 = Method(column_major=True, avoids_mkl=True)
+"""MKL runs at half the speed there. With only AVX2, it is oneDNN that is slow for this layout."""
+WITHOUT_MKL = Method(column_major=True)
 
 
 @functools.cache
-def mkl_is_slow() -> bool:
-    """On Intel's processors it is the fastest there is, by up to a half."""
-    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
-        return False
+def method() -> Method:
+    if not torch.backends.mkl.is_available():
+        return WITHOUT_MKL
     try:
         with open("/proc/cpuinfo") as processors:
-            return "GenuineIntel" not in processors.read(4096)
+            if "GenuineIntel" in processors.read(4096):
+                return INTEL
     except OSError:
-        return False
-
-
-def wants_column_major() -> bool:
-    """For a few tokens, it is up to 1.5 times faster everywhere but in MKL on Intel."""
-    return mkl_is_slow() or not torch.backends.mkl.is_available()
+        return INTEL
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return AMD_AVX512 if is_wide and torch.backends.mkldnn.is_available() else AMD
 
 
 def matmul_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The same as `F.linear`, and faster if the weight's layout follows `wants_column_major`."""
+    """The same as `F.linear`, and faster if the weight has the layout that `method` wants."""
     if x.is_cpu and x.dtype == torch.float32:
-        if mkl_is_slow() and weight.stride(0) == 1:
+        best = method()
+        if best.avoids_mkl and weight.stride(0) == 1:
             return _without_mkl(x, weight, bias)
-        is_few = 1 < len(x) <= _MOST_PANELLED_TOKENS
-        if is_few and not wants_column_major() and len(weight) % _PANEL == 0:
-            return _by_panels(x, weight, bias)
+        if len(x) in best.panelled and len(weight) >= _PANEL:
+            y = _by_panels(x, weight, len(x) in best.untransposed)
+            return y if bias is None else y.add_(bias)
     return F.linear(x, weight, bias)
 
 
-def _by_panels(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _by_panels(x: Tensor, weight: Tensor, untransposed: bool) -> Tensor:
     """MKL copies a large matrix into a layout of its own at every call, but not a small one."""
+    if rest := len(weight) % _PANEL:
+        return torch.cat((_by_panels(x, weight[:-rest], untransposed), x @ weight[-rest:].T), 1)
     panels = weight.unflatten(0, (-1, _PANEL))
-    if len(x) <= _MOST_UNTRANSPOSED_TOKENS:
+    if untransposed:
         y = torch.bmm(x.expand(len(panels), -1, -1), panels.mT).transpose(0, 1)
     else:
         y = torch.bmm(panels, x.T.contiguous().expand(len(panels), -1, -1)).permute(2, 0, 1)
-    y = y.contiguous().flatten(1)
-    return y if bias is None else y.add_(bias)
+    return y.contiguous().flatten(1)
 
 
 def _without_mkl(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hotloop.kernels import runtime
-from hotloop.kernels.matmul_cpu import wants_column_major
+from hotloop.kernels import matmul_cpu, runtime
 from hotloop.protocol.live import Tag
 from hotloop.worker.device import needing
 from hotloop.worker.live.cuda_memory import CudaRegion
@@ -112,11 +111,11 @@ def materialize(model: nn.Module, dtype: torch.dtype, arenas: Arenas, use: Use) 
     # No trainer sends buffers, so they must outlast a sleep that discards the parameters.
     apart = buffers if arenas.can_sleep and use == "weights" else []
     planned: dict[Tensor, Tensor] = {} if apart else {buffer: buffer for buffer in buffers}
+    column_major = not runtime.target_of(arenas.device) and matmul_cpu.method().column_major
     for weight in model.parameters():
         kind = dtype if weight.dtype == torch.float32 else weight.dtype
         planned[weight] = torch.empty(weight.shape, dtype=kind, device="meta")
-        on_cpu = not runtime.target_of(arenas.device)
-        if weight.ndim == 2 and kind == torch.float32 and on_cpu and wants_column_major():
+        if weight.ndim == 2 and kind == torch.float32 and column_major:
             planned[weight] = torch.empty(weight.shape[::-1], dtype=kind, device="meta").T
     tensors = arenas.carve(list(planned.values()), "the model", use)
     tensors += arenas.carve(apart, "the model's buffers", "kept") if apart else []

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from hotloop.kernels.linear import dequantize, linear, linear_torch, linear_triton
-from hotloop.kernels.matmul_cpu import matmul_cpu
+from hotloop.kernels.matmul_cpu import AMD, AMD_AVX512, INTEL, matmul_cpu
 from hotloop.kernels.matmul_few import FewTiles
 from hotloop.kernels.matmul_many import ManyTiles
 from hotloop.kernels.matvec import MatvecTiles
@@ -161,7 +161,8 @@ def test_swiglu_matches_torch(dtype):
 
 @pytest.fixture
 def on_amd(monkeypatch):
-    monkeypatch.setattr("hotloop.kernels.matmul_cpu.mkl_is_slow", torch.backends.mkl.is_available)
+    if torch.backends.mkl.is_available():
+        monkeypatch.setattr("hotloop.kernels.matmul_cpu.method", lambda: AMD_AVX512)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -179,10 +180,11 @@ def test_column_major_products_on_a_cpu_equal_double_precision(threads, tokens, 
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 12, 13, 64, 65])
-@pytest.mark.parametrize("outputs", [45, 96])
-def test_row_major_products_on_a_cpu_equal_double_precision(tokens, outputs, monkeypatch):
-    monkeypatch.setattr("hotloop.kernels.matmul_cpu.wants_column_major", lambda: False)
+@pytest.mark.parametrize("tokens", [1, 2, 12, 13, 64, 65, 129])
+@pytest.mark.parametrize("outputs", [5, 45, 96])
+@pytest.mark.parametrize("method", [INTEL, AMD], ids=["intel", "amd"])
+def test_row_major_products_on_a_cpu_equal_double_precision(tokens, outputs, method, monkeypatch):
+    monkeypatch.setattr("hotloop.kernels.matmul_cpu.method", lambda: method)
     torch.manual_seed(0)
     x, weight, bias = torch.randn(tokens, 70), torch.randn(outputs, 70), torch.randn(outputs)
     exact = x.double() @ weight.double().T
