@@ -9,8 +9,6 @@ from torch import Tensor
 
 from hotloop.kernels.runtime import power_of_two
 
-_PANEL = 32
-
 
 class Method(NamedTuple):
     """What is fastest on one kind of processor."""
@@ -20,12 +18,14 @@ class Method(NamedTuple):
     avoids_mkl: bool = False
     panelled: range = range(0)
     """The numbers of tokens for which MKL gets a weight in panels."""
+    panel: int = 32
+    """The rows of one."""
     untransposed: range = range(0)
-    """Those of them for which the tokens are the left operand."""
+    """The numbers for which the tokens are the left operand."""
 
 
 INTEL = Method(panelled=range(2, 65), untransposed=range(2, 13))
-AMD = Method(panelled=range(1, 129), untransposed=range(2, 129))
+AMD = Method(panelled=range(1, 129), panel=64, untransposed=range(2, 129))
 AMD_AVX512 = Method(column_major=True, avoids_mkl=True)
 """MKL runs at half the speed there. With only AVX2, it is oneDNN that is slow for this layout."""
 WITHOUT_MKL = Method(column_major=True)
@@ -51,18 +51,18 @@ def matmul_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         best = method()
         if best.avoids_mkl and weight.stride(0) == 1:
             return _without_mkl(x, weight, bias)
-        if len(x) in best.panelled and len(weight) >= _PANEL:
-            y = _by_panels(x, weight, len(x) in best.untransposed)
+        if len(x) in best.panelled and len(weight) >= best.panel:
+            y = _by_panels(x, weight, best)
             return y if bias is None else y.add_(bias)
     return F.linear(x, weight, bias)
 
 
-def _by_panels(x: Tensor, weight: Tensor, untransposed: bool) -> Tensor:
+def _by_panels(x: Tensor, weight: Tensor, best: Method) -> Tensor:
     """MKL copies a large matrix into a layout of its own at every call, but not a small one."""
-    if rest := len(weight) % _PANEL:
-        return torch.cat((_by_panels(x, weight[:-rest], untransposed), x @ weight[-rest:].T), 1)
-    panels = weight.unflatten(0, (-1, _PANEL))
-    if untransposed:
+    if rest := len(weight) % best.panel:
+        return torch.cat((_by_panels(x, weight[:-rest], best), x @ weight[-rest:].T), 1)
+    panels = weight.unflatten(0, (-1, best.panel))
+    if len(x) in best.untransposed:
         y = torch.bmm(x.expand(len(panels), -1, -1), panels.mT).transpose(0, 1)
     else:
         y = torch.bmm(panels, x.T.contiguous().expand(len(panels), -1, -1)).permute(2, 0, 1)
