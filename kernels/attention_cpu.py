@@ -71,16 +71,16 @@ def attend_cpu(
     pairs = torch.sparse_csr_tensor(
         batch.row_starts,
         batch.keys,
-        q.new_zeros(len(batch.keys)),
-        (len(q), len(vectors)),
+        q.new_zeros(batch.keys.shape),
+        (q.shape[0], vectors.shape[0]),
         check_invariants=False,
     )
     scores = torch.sparse.sampled_addmm(pairs, q, vectors.T, alpha=scale, out=pairs).values()
     if cap:
         scores.div_(cap).tanh_().mul_(cap)
-    batch.scores.view(-1).index_copy_(0, batch.places, scores)
+    batch.scores.view(-1).scatter_(0, batch.places, scores)
     weights = batch.scores.softmax(1).view(-1).index_select(0, batch.places)
     sums = torch.embedding_bag(
         vectors, batch.values, batch.row_starts[:-1], per_sample_weights=weights
     )[0]
-    out.index_copy_(0, batch.tokens, sums.view(len(batch.tokens), -1))
+    out.index_copy_(0, batch.tokens, sums.view(-1, out.shape[1]))

@@ -25,7 +25,7 @@ class Method(NamedTuple):
 
 
 INTEL = Method(panelled=range(2, 65), untransposed=range(2, 13))
-AMD = Method(panelled=range(1, 129), panel=64, untransposed=range(2, 129))
+AMD = Method(panelled=range(1, 129), panel=96, untransposed=range(2, 129))
 AMD_AVX512 = Method(column_major=True, avoids_mkl=True)
 """MKL runs at half the speed there. With only AVX2, it is oneDNN that is slow for this layout."""
 WITHOUT_MKL = Method(column_major=True)
@@ -51,7 +51,7 @@ def matmul_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         best = method()
         if best.avoids_mkl and weight.stride(0) == 1:
             return _without_mkl(x, weight, bias)
-        if len(x) in best.panelled and len(weight) >= best.panel:
+        if x.shape[0] in best.panelled and weight.shape[0] >= best.panel:
             y = _by_panels(x, weight, best)
             return y if bias is None else y.add_(bias)
     return F.linear(x, weight, bias)
@@ -59,14 +59,16 @@ def matmul_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _by_panels(x: Tensor, weight: Tensor, best: Method) -> Tensor:
     """MKL copies a large matrix into a layout of its own at every call, but not a small one."""
-    if rest := len(weight) % best.panel:
+    tokens, (outputs, inputs) = x.shape[0], weight.shape
+    count, rest = divmod(outputs, best.panel)
+    if rest:
         return torch.cat((_by_panels(x, weight[:-rest], best), x @ weight[-rest:].T), 1)
-    panels = weight.unflatten(0, (-1, best.panel))
-    if len(x) in best.untransposed:
-        y = torch.bmm(x.expand(len(panels), -1, -1), panels.mT).transpose(0, 1)
+    panels = weight.view(count, best.panel, inputs)
+    if tokens in best.untransposed:
+        y = torch.bmm(x.expand(count, -1, -1), panels.mT).transpose(0, 1)
     else:
-        y = torch.bmm(panels, x.T.contiguous().expand(len(panels), -1, -1)).permute(2, 0, 1)
-    return y.contiguous().flatten(1)
+        y = torch.bmm(panels, x.T.contiguous().expand(count, -1, -1)).permute(2, 0, 1)
+    return y.contiguous().view(tokens, outputs)
 
 
 def _without_mkl(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -181,7 +181,7 @@ def test_column_major_products_on_a_cpu_equal_double_precision(threads, tokens, 
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 12, 13, 64, 65, 129])
-@pytest.mark.parametrize("outputs", [5, 77, 128])
+@pytest.mark.parametrize("outputs", [5, 109, 192])
 @pytest.mark.parametrize("method", [INTEL, AMD], ids=["intel", "amd"])
 def test_row_major_products_on_a_cpu_equal_double_precision(tokens, outputs, method, monkeypatch):
     monkeypatch.setattr("hotloop.kernels.matmul_cpu.method", lambda: method)
