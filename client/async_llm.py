@@ -130,12 +130,13 @@ class AsyncLLM(Frontend, Awaiting):
 
     async def check_health(self, timeout: float = HEALTH_SECONDS) -> None:
         """Raises within `timeout` seconds if a core is frozen, stuck or gone, but not if busy."""
-        await self._check_health(seconds(timeout), of_any=False)
+        await self._check_health(seconds(timeout), serving_only=False)
 
-    async def _check_health(self, timeout: float, of_any: bool) -> None:
+    async def _check_health(self, timeout: float, serving_only: bool) -> None:
         try:
             async with asyncio.timeout(timeout):
-                await self._ask(lambda done: self._session.check_health(timeout, done, of_any))
+                check = self._session.check_health
+                await self._ask(lambda on_done: check(timeout, on_done, serving_only))
         except TimeoutError:
             raise calls.unanswered(timeout) from None
 

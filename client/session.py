@@ -108,10 +108,10 @@ class Session:
         self._flush()
 
     def check_health(
-        self, timeout: float, on_done: Callable[[Replies], object], of_any: bool = False
+        self, timeout: float, on_done: Callable[[Replies], object], serving_only: bool = False
     ) -> None:
         self.check_alive()
-        self._calls.check_health(timeout, on_done, of_any)
+        self._calls.check_health(timeout, on_done, serving_only)
 
     def poll(self) -> bool:
         """Apply the messages that have arrived, and say whether there were any."""

@@ -36,8 +36,8 @@ class CheckHealth(Message):
     id: int
     timeout: float
     """The seconds after which a step counts as stuck."""
-    of_any: bool = False
-    """Whether one healthy core is enough."""
+    serving_only: bool = False
+    """Whether to pass over the cores that get no requests, as they restart or are lost."""
 
 
 class Relayed(Message):

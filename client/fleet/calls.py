@@ -83,10 +83,10 @@ class Calls:
             self.add(GetStats(), order, waits=True)
 
     def check_health(
-        self, timeout: float, on_done: Callable[[Replies], object], of_any: bool
+        self, timeout: float, on_done: Callable[[Replies], object], serving_only: bool
     ) -> None:
         """The supervisor answers this one, since a core reads its socket only between steps."""
-        self._transport.tell(CheckHealth(self._expect(on_done), timeout, of_any))
+        self._transport.tell(CheckHealth(self._expect(on_done), timeout, serving_only))
 
     def refresh(self, on_done: Callable[[Replies], object]) -> None:
         self._transport.tell(Refresh(self._expect(on_done)))

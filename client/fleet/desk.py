@@ -166,12 +166,11 @@ class Desk:
 
     def _answer(self, client: bytes, check: CheckHealth, heartbeats: list[int]) -> bool:
         """Reply to a health check if its outcome is known."""
-        problems = [text for each in self._members if (text := each.problem(check.timeout))]
-        answered = list(map(Replica.has_answered, self._members, heartbeats))
-        if check.of_any and len(problems) < len(self._members):
-            pairs = zip(self._members, answered, strict=False)
-            problems, answered = [], [any(x and not r.problem(check.timeout) for r, x in pairs)]
-        if not problems and not all(answered):
+        asked = list(zip(self._members, heartbeats, strict=False))
+        if check.serving_only:
+            asked = [pair for pair in asked if pair[0].status.state == "ready"] or asked
+        problems = [text for each, _ in asked if (text := each.problem(check.timeout))]
+        if not problems and not all(each.has_answered(count) for each, count in asked):
             return False
         error = ErrorInfo.of(EngineUnhealthyError("; ".join(problems))) if problems else None
         self._endpoint.send(client, Reply(check.id, error=error))

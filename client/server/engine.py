@@ -52,8 +52,8 @@ class ServedEngine(AsyncLLM):
         await self._ask(self._session.refresh)
 
     async def check_ready(self, timeout: float) -> None:
-        """Raise unless some replica would serve a request now."""
-        await self._check_health(timeout, of_any=True)
+        """Raise unless a request would be served now."""
+        await self._check_health(timeout, serving_only=True)
         await self.check_available()
 
     async def check_available(self) -> None:

@@ -153,11 +153,14 @@ def test_a_stream_survives_a_crash_and_a_lost_engine_ends_the_server(chat_model,
 
 
 def test_a_server_is_ready_while_it_has_one_replica_left(chat_model, tmp_path):
-    with serving(tmp_path, chat_model, "--data-parallel-size", 2, "--max-restarts", 0) as server:
+    flags = ("--data-parallel-size", 2, "--max-restarts", 0, "--health-timeout", 2)
+    with serving(tmp_path, chat_model, *flags) as server:
+        with frozen(server.cores[0]):
+            wait_until(lambda: server.http.get("/ready", timeout=20).status_code == 503, 30)
         server.cores[0].kill()
         wait_until(lambda: server.http.get("/health").status_code != 200, 30)
         assert "lost" in error_of(server.http.get("/health"), 503)["message"]
-        assert server.http.get("/ready").status_code == 200
+        wait_until(lambda: server.http.get("/ready").status_code == 200, 30)
         assert server.post(COMPLETIONS, prompt="a").status_code == 200
 
 
