@@ -113,13 +113,13 @@ def test_an_override_reaches_the_decoder_wherever_its_settings_are(qwen, tmp_pat
     reference = Reference(edited := saved("edited", text | config | {"text_config": stretched}))
     layouts = {"doubled": text | config, "flat": text | config | {"text_config": None}}
     folder, overrides = saved("own", layouts.get(layout, config)), {"rope_scaling": yarn}
-    nested = [(folder, {"text_config": overrides}), (edited, None)] if layout == "doubled" else []
-    for model, given in [(folder, overrides), *nested]:
+    nested = {"text_config": stretched | {"unread": 1} if layout == "nested" else overrides}
+    saved_so = [(edited, None)] if layout == "doubled" else []
+    for model, given in [(folder, overrides), (folder, nested), *saved_so]:
         with start(model, hf_overrides=given) as llm:
             reference.check(mixed_prompts()[:2], greedy(llm, mixed_prompts()[:2]))
-    if layout != "flat":
-        with pytest.raises(ConfigError, match="nearest name is 'rope_theta'"):
-            start(folder, hf_overrides={"text_config": {"rope_thet": 1}})
+    with pytest.raises(ConfigError, match="nearest name is 'rope_theta'"):
+        start(folder, hf_overrides={"text_config": {"rope_thet": 1}})
 
 
 @pytest.mark.slow

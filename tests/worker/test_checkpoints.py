@@ -183,6 +183,7 @@ def test_yarns_attn_factor_multiplies_its_usual_amplitude(saved):
     [
         ("llama", {"max_positon_embeddings": 64}, "nearest name is 'max_position_embeddings'"),
         ("llama", {"rope_parameters": {"factor": 4.0}}, "give a rope_type"),
+        ("llama", {"rope_scaling": {"rope_type": "default", "factor": 4.0}}, "give a rope_type"),
         ("llama", {"sliding_window": 16}, "no layer would have a window"),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 16}, "see layer_types"),
         ("qwen2", {"attention_bias": True}, "always False"),
