@@ -14,9 +14,9 @@ from hotloop.kernels.attention_work import Entries, HeadLayout
 _MOST_PAIRS = 1 << 21
 """Of a head and a key, in one step. Each takes 28 bytes, even if requests share their keys."""
 
-# torch warns once that compressed sparse tensors are in beta, which is nothing for our users.
+# torch warns once that these tensors are in beta, and unchecked, which is nothing for our users.
 with warnings.catch_warnings(action="ignore"):
-    torch.zeros(1, 1).to_sparse_csr()
+    torch.sparse_csr_tensor([0, 1], [0], [0.0], (1, 1), device="cpu", check_invariants=False)
 
 
 class SparseBatch(NamedTuple):

@@ -63,7 +63,7 @@ def describe(args: EngineArgs, report: Callable[[str], None]) -> ModelInfo:
     shape = models.family_of(hf_config).describe(hf_config)
     fp8_config.check(hf_config.get("quantization_config"))
     check_size(hf_config, args.tensor_parallel_size, args.enable_expert_parallel)
-    pools, tasks = pooling.describe(args, folder, hf_config, shape.hidden_size)
+    pools, tasks = pooling.describe(args, folder, hf_config, shape)
     if remote:  # only now that the model is known to run
         files = _weight_files(folder, args)
         files += pooling.weight_files(pools) if files else []

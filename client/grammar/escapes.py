@@ -58,4 +58,5 @@ def _has_control_key(part: dict[str, Any]) -> bool:
 def _hinders_patterns(part: dict[str, Any]) -> bool:
     """llguidance neither counts the keys of an object with a pattern, nor merges two such."""
     merged = len(part.keys() & _MERGING) + bool(part.keys() & _OF_OBJECTS)
-    return merged > 1 or bool(part.keys() & _BESIDE_NO_PATTERN)
+    is_referred_to = "/additionalProperties" in str(part.get("$ref"))
+    return merged > 1 or is_referred_to or bool(part.keys() & _BESIDE_NO_PATTERN)

@@ -95,6 +95,8 @@ def _narrow(schema: Any, closed: bool) -> Any:
 
 def _choose_draft(schema: dict[str, Any]) -> None:
     """llguidance skips `prefixItems` beside the keywords that it replaced."""
+    if schema.get("items") == schema["prefixItems"]:  # written to suit both drafts
+        del schema["items"]
     if "additionalItems" in schema and "items" not in schema:
         schema["items"] = schema.pop("additionalItems")
     if "additionalItems" in schema or isinstance(schema.get("items"), list):

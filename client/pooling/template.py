@@ -21,9 +21,8 @@ class Template:
     def write(self, texts: Sequence[str | None], recipe: Recipe) -> str:
         """One text, or a pair. None stands for a prompt that is not text."""
         if len(checked := [text for text in texts if text]) < len(texts):
-            raise InvalidRequestError(
-                "prompt", "needs some text for the checkpoint's chat template"
-            )
+            problem = "needs some text for the checkpoint's chat template"
+            raise InvalidRequestError("prompt", f"{problem}, unless add_special_tokens=False")
         if len(texts) == 2 and len({self._render(x, recipe) for x in _PAIRS}) < len(_PAIRS):
             problem = "the checkpoint's chat template skips the role 'query' or 'document'"
             raise InvalidRequestError("prompt", problem)

@@ -138,6 +138,7 @@ def test_a_reload_compares_just_what_changes_a_result(family, implementation, ch
             with pytest.raises(CheckpointError, match="another model"):
                 reload(change)
         free = {"pad_token_id": 5, "attention_dropout": 0.1, "use_cache": False, "by": "a trainer"}
+        free["pretraining_tp"] = 2
         assert reload(free | ({} if family == "gpt2" else {"max_position_embeddings": 1024})) == 1
 
 

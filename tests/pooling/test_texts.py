@@ -127,6 +127,8 @@ def test_settings_that_would_change_the_input_in_vain_are_refused(
 def test_an_older_file_name_and_a_limit_among_the_arguments_are_followed(bert, tmp_path):
     folder = shutil.copytree(bert[0], tmp_path / "model")
     arguments = {"model_max_length": 20, "padding_side": "left"}
-    (folder / "sentence_roberta_config.json").write_text(json.dumps({"tokenizer_args": arguments}))
+    idle = {"model_args": {"cache_dir": "x"}, "processor_kwargs": {"model_max_length": 10**30}}
+    settings = json.dumps({"tokenizer_args": arguments} | idle)
+    (folder / "sentence_roberta_config.json").write_text(settings)
     with start(folder) as llm:
         assert llm.config.max_model_len == 20

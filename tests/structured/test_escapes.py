@@ -42,3 +42,8 @@ def test_a_declared_key_cannot_be_respelled_to_escape_its_schema(schema):
     for key in ("a", r"\u0061", r"a\/", r"a\u002f", r"\u000a", r"\n"):
         for text in (f'{{"{key}":1{rest}', f'{{"a":"","{key}":1{rest}'):
             assert validator.is_valid(json.loads(text)) or not allows(schema, text), text
+
+
+def test_a_reference_to_the_schema_of_other_keys_still_resolves():
+    properties = {"a": {"$ref": "#/additionalProperties"}}
+    assert allows({"properties": properties, "additionalProperties": {}}, '{"a":1}')

@@ -123,6 +123,11 @@ def test_what_cannot_be_enforced_is_refused_by_name(keyword, schema):
         json_rule(schema, "tools")
 
 
+def test_a_tuple_may_be_written_for_both_drafts():
+    newer = {"prefixItems": [INTEGER, NULL]}
+    assert json_rule(newer | {"items": [INTEGER, NULL]}, "tools") == json_rule(newer, "tools")
+
+
 @pytest.mark.parametrize(
     "bounds",
     [

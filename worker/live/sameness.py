@@ -14,6 +14,7 @@ from hotloop.worker.models.rotary import LongRope, Plain, Yarn
 _WITHOUT_EFFECT = re.compile(
     r"dropout|drop$|padding_idx|token_id|use_cache|initializer|init_std|aux_loss|router_logits"
     r"|max_position|max_seq_len|name_or_path|transformers_version|dtype|architectures|label"
+    r"|mtp|nextn|pretraining_tp|problem_type|chunk_size_feed|summary_|jitter|max_window_layers"
 )
 
 

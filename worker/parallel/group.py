@@ -190,7 +190,9 @@ class Ranks:
     def close(self) -> None:
         """Both at once: under NCCL, one abort may wait for a collective of the other group."""
         if self.wiring.backend == "nccl" and self.tensor.size > 1 and self.pipeline.size > 1:
-            threading.Thread(target=self.pipeline.close, daemon=True).start()
+            (other := threading.Thread(target=self.pipeline.close, daemon=True)).start()
+            self.tensor.close()
+            other.join()
         self.tensor.close()
         self.pipeline.close()
 

@@ -12,7 +12,7 @@ from hotloop.protocol.errors import CheckpointError, ConfigError
 from hotloop.protocol.pooling import Activation, Dense, PoolerConfig, PoolingInfo
 from hotloop.protocol.tasks import Task
 from hotloop.worker.models import bert
-from hotloop.worker.models.base import Size, parse
+from hotloop.worker.models.base import Shape, Size, parse
 from hotloop.worker.pooling import modules, transformer_module
 
 _SAVED = "hotloop-pooling.json"
@@ -63,15 +63,15 @@ class _Saved(msgspec.Struct):
 
 
 def describe(
-    args: EngineArgs, folder: Path, hf_config: dict[str, Any], width: int
+    args: EngineArgs, folder: Path, hf_config: dict[str, Any], shape: Shape
 ) -> tuple[PoolingInfo | None, tuple[Task, ...]]:
-    """None for a model that generates. width: that of its hidden states."""
-    if (kind := _kind(args, folder, hf_config)) is None:
+    """None for a model that generates."""
+    if (kind := _kind(args, folder, hf_config, shape.tied)) is None:
         return None, ("generate",)
     for name in _ONLY_FOR_GENERATION:
         if getattr(args, name):
             raise ConfigError(f"{name} cannot be honoured: {args.model} pools, and draws no tokens")
-    given = args.pooler_config or PoolerConfig()
+    given, width = args.pooler_config or PoolerConfig(), shape.hidden_size
     is_encoder = hf_config["model_type"] in bert.FAMILIES
     token_types = parse(hf_config, bert.Settings).type_vocab_size if is_encoder else 1
     if (folder / _SAVED).exists():
@@ -133,7 +133,7 @@ def _check_saved(info: PoolingInfo, hidden: int, causal: bool, token_types: int)
             raise CheckpointError(f"{_SAVED}: {name} is {saved}, but the model's is {value}")
 
 
-def _kind(args: EngineArgs, folder: Path, hf_config: dict[str, Any]) -> Kind | None:
+def _kind(args: EngineArgs, folder: Path, hf_config: dict[str, Any], is_tied: bool) -> Kind | None:
     names = " ".join(map(str, hf_config.get("architectures") or ()))
     own: Kind = "sequence" if "ForSequenceClassification" in names else "embedder"
     own = "token" if "ForTokenClassification" in names else own
@@ -146,8 +146,7 @@ def _kind(args: EngineArgs, folder: Path, hf_config: dict[str, Any]) -> Kind | N
     converts = args.convert in ("embed", "classify")
     is_marked = any((folder / name).exists() for name in (modules.MODULES, _SAVED))
     # A base model has no output head, unless its embedding doubles as one.
-    is_base = names.endswith("Model") and not names.endswith("LMHeadModel")
-    is_headless = is_base and hf_config.get("tie_word_embeddings") is False
+    is_headless = names.endswith("Model") and not (names.endswith("LMHeadModel") or is_tied)
     pools = cannot_generate or is_marked or converts or is_headless
     if args.runner == "generate" or (args.runner == "auto" and not pools):
         if converts or args.pooler_config:

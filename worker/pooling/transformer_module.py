@@ -1,5 +1,6 @@
 """Reads how a sentence-transformers checkpoint turns a text into its model's input."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,12 +14,13 @@ from hotloop.worker.pooling.modules import MODULES, read
 FILES = tuple(f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta"))
 
 # Of the arguments that it passes on to transformers, those that change no result here.
-_WITHOUT_EFFECT = (
-    *("padding", "padding_side", "pad_to_multiple_of", "return_tensors", "truncation", "use_fast"),
-    *("trust_remote_code", "use_cache", "attn_implementation", "dtype", "torch_dtype"),
-    "add_pooling_layer",
+_WITHOUT_EFFECT = re.compile(
+    r"padding(_side)?|pad_to_multiple_of|return_tensors|truncation|use_fast|clean_up_.*"
+    r"|trust_remote_code|token|revision|subfolder|cache_dir|local_files_only|low_cpu_mem_usage"
+    r"|device_map|use_cache|attn_implementation|(torch_)?dtype|add_pooling_layer|.*dropout.*"
 )
 _LENGTHS = ("max_length", "model_max_length")
+_USUAL = ("add_special_tokens", True)
 
 
 class _Modality(msgspec.Struct):
@@ -82,8 +84,8 @@ def _longest(path: Path, passed: dict[str, Any]) -> int | None:
         if not isinstance(arguments, dict | None):
             raise CheckpointError(f"{path}: {group} must be an object, got {arguments!r}")
         for name, value in (arguments or {}).items():
-            if name in _LENGTHS and type(value) is int and 2 <= value < 2**30:
-                longest = value
-            elif name not in _WITHOUT_EFFECT and (name, value) != ("add_special_tokens", True):
+            if name in _LENGTHS and (value is None or (type(value) in (int, float) and value >= 2)):
+                longest = int(value) if value and value < 2**30 else longest
+            elif not _WITHOUT_EFFECT.fullmatch(name) and (name, value) != _USUAL:
                 raise CheckpointError(f"{path}: {name}={value!r} in {group} is not supported")
     return longest
