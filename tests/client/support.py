@@ -118,6 +118,12 @@ def wait_until(condition, seconds):
     return result
 
 
+def freeze(process):
+    """The signal takes effect only once one thread has run, and until then the others answer."""
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED, 30)
+
+
 def has_exited(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

@@ -32,6 +32,7 @@ from tests.client.support import (
     collect,
     core_of,
     endless,
+    freeze,
     greedy,
     has_exited,
     python,
@@ -230,7 +231,7 @@ def test_with_no_restarts_a_killed_core_wakes_every_stream_and_call(tiny_llama):
         waiters = [collect(engine.generate([5], endless(), str(index))) for index in range(8)]
         streams = asyncio.gather(*waiters, return_exceptions=True)
         await asyncio.sleep(0.2)
-        core.suspend()
+        freeze(core)
         call = asyncio.gather(engine.get_stats(), return_exceptions=True)
         await asyncio.sleep(0.1)
         core.kill()

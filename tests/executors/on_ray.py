@@ -24,7 +24,7 @@ from hotloop.core.executor.base import Owner
 from hotloop.core.executor.ray_actors import RayLauncher
 from hotloop.protocol.messages import PROTOCOL_VERSION
 from hotloop.protocol.ranks import Setup
-from tests.client.support import core_of, has_exited, wait_until
+from tests.client.support import core_of, freeze, has_exited, wait_until
 from tests.executors.support import ranks_under, tokens_of
 
 Node.start_api_server = lambda *args, **kwargs: None
@@ -78,7 +78,7 @@ def replicas_and_crashes():
     with LLM(model, data_parallel_size=2, data_parallel_backend="ray", **COMMON) as llm:
         ranks, seen = ranks_under(), {"tokens": tokens_of(llm)}
         seen["nodes"] = len({group["bundles_to_node_id"][0] for group in groups()})
-        ranks[0].suspend()
+        freeze(ranks[0])
         for replica in (0, 1):
             core_of(llm, replica).kill()
         seen["afterwards"] = tokens_of(llm)

@@ -17,7 +17,7 @@ from hotloop.core.executor.line import Line
 from hotloop.protocol.errors import ErrorInfo
 from hotloop.protocol.messages import Progress
 from hotloop.protocol.ranks import ServeStore
-from tests.client.support import core_of, drain, has_exited, running_python, wait_until
+from tests.client.support import core_of, drain, freeze, has_exited, running_python, wait_until
 from tests.engine.support import start
 from tests.executors.support import ranks_under, tokens_of, traffic
 from tests.support.ranks import ThreadLauncher
@@ -116,7 +116,7 @@ def test_even_frozen_ranks_die_with_a_parent_that_is_killed(tiny_llama):
         parent = psutil.Process(script.pid)
         wait_until(lambda: sum(rank.num_threads() > 2 for rank in ranks_under(parent)) == 2, 60)
         descendants = parent.children(recursive=True)
-        ranks_under(parent)[0].suspend()
+        freeze(ranks_under(parent)[0])
         parent.kill()
         assert_gone(descendants)
 

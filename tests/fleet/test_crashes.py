@@ -26,6 +26,7 @@ from tests.client.support import (
     collect,
     core_of,
     endless,
+    freeze,
     greedy,
     run,
     supervisor_of,
@@ -118,7 +119,7 @@ def test_a_step_that_raises_or_never_ends_is_invisible(llm, tmp_path, capsys, fa
 
 def test_a_frozen_core_fails_health_and_is_restarted_while_the_caller_is_elsewhere(llm):
     (before,), core = generations(llm), core_of(llm)
-    core.suspend()
+    freeze(core)
     with pytest.raises(EngineUnhealthyError, match="not answered"):
         llm.check_health(timeout=0.5)
     replica = supervisor_of(llm)._replicas[0]
@@ -168,7 +169,7 @@ def test_once_restarts_are_spent_every_waiter_gets_the_cause(tiny_llama):
         waiters = [collect(engine.generate([5], endless(), str(index))) for index in range(4)]
         streams = asyncio.gather(*waiters, return_exceptions=True)
         await engine.start_profile()
-        core_of(engine).suspend()
+        freeze(core_of(engine))
         stop = asyncio.ensure_future(engine.stop_profile())
         await asyncio.sleep(0)
         core_of(engine).kill()

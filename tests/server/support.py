@@ -12,7 +12,7 @@ import openai
 import psutil
 import pydantic
 
-from tests.client.support import running_python, wait_until
+from tests.client.support import freeze, running_python, wait_until
 
 LONG_CONTEXT = ("--hf-overrides", '{"max_position_embeddings": 32768}', "--max-model-len", 32768)
 ENDLESS = {"prompt": "hello", "max_tokens": None, "ignore_eos": True}
@@ -137,7 +137,7 @@ def user(text):
 @contextlib.contextmanager
 def frozen(*processes):
     for process in processes:
-        process.suspend()
+        freeze(process)
     try:
         yield
     finally:
