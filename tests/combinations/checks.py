@@ -61,7 +61,9 @@ def _assert_sample(ours, theirs, exact, where):
         total = pytest.approx(theirs.cumulative_logprob, abs=0 if exact else count * ROUNDING)
         assert ours.cumulative_logprob == total, where
     else:
-        assert theirs.text.startswith(ours.text), where
+        # A sample that is cut off releases the start of a stop string, which it had held back.
+        stop = theirs.stop_reason if isinstance(theirs.stop_reason, str) else ""
+        assert (theirs.text + stop[:-1]).startswith(ours.text), where
 
 
 def _assert_logprobs(ours, theirs, exact, where):

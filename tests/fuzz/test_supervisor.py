@@ -7,6 +7,7 @@ import zmq
 
 from hotloop import LLM, EngineArgs
 from hotloop.client.supervisor import Supervisor
+from hotloop.protocol import live
 from hotloop.protocol.codec import Decoder, Encoder
 from hotloop.protocol.messages import PROTOCOL_VERSION, Call, GetStats, Hello, NewRequest, Reply
 from hotloop.protocol.supervision import Answers, Order, Refresh, Relayed, ToClient, ToSupervisor
@@ -47,10 +48,11 @@ def send_script(made, desk, model):
         desk.send(frames)
         with contextlib.suppress(ValueError):
             ordered.append(Decoder(Order).decode(frames).id)
-    *undoing, last = made.healing(model, script)
-    for operation in undoing:
+    for operation in made.healing(model, script):
         desk.send(Order(-1, operation))
-    answers = [each for each in desk.ask(Order(FENCE, last)) if isinstance(each, Answers)]
+    # A pause that waits is answered after the call that ends it, so that cannot be the fence.
+    heard = desk.ask(Order(FENCE, live.Resume()))
+    answers = [each for each in heard if isinstance(each, Answers)]
     assert sorted(each.id for each in answers if 0 <= each.id < FENCE) == ordered
     for each in answers:
         for reply in each.replies.values():
