@@ -95,7 +95,7 @@ def _narrow(schema: Any, closed: bool) -> Any:
 
 def _choose_draft(schema: dict[str, Any]) -> None:
     """llguidance skips `prefixItems` beside the keywords that it replaced."""
-    if schema.get("items") == schema["prefixItems"]:  # written to suit both drafts
+    if "items" in schema and schema["items"] == schema["prefixItems"]:  # to suit both drafts
         del schema["items"]
     if "additionalItems" in schema and "items" not in schema:
         schema["items"] = schema.pop("additionalItems")

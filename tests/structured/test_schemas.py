@@ -97,6 +97,7 @@ def test_every_finished_output_validates(llm):
         ("contains", {"$schema": "http://json-schema.org/draft-04/schema#", "contains": NULL}),
         ("not", {"properties": {"a": {"not": NULL}}}),
         ("prefixItems", {"prefixItems": [NULL], "items": [INTEGER]}),
+        ("prefixItems", {"prefixItems": None}),
         ("if", {"if": NULL, "then": NULL}),
         ("dependentRequired", {"dependentRequired": {"a": ["b"]}}),
         ("propertyNames", {"propertyNames": {"maxLength": 1}}),
