@@ -1,10 +1,11 @@
-"""Checks the tensors that a trainer gives, without importing torch."""
+"""Checks and describes the tensors that a trainer gives, without importing torch."""
 
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hotloop.protocol.errors import InvalidRequestError
+from hotloop.protocol.live import TensorSpec
 
 Named = list[tuple[str, Any]]
 
@@ -30,3 +31,7 @@ def collect(named_tensors: Any) -> Named:
             raise InvalidRequestError(name, problem)
         given.append((name, tensor.detach()))
     return given
+
+
+def specs(given: Named) -> list[TensorSpec]:
+    return [TensorSpec(n, str(t.dtype).removeprefix("torch."), [*t.shape]) for n, t in given]

@@ -14,7 +14,7 @@ from hotloop.protocol import live
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import InvalidRequestError, WeightUpdateError
-from hotloop.protocol.named_tensors import collect
+from hotloop.protocol.named_tensors import collect, specs
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ class LiveCalls:
         args = self.engine_args
         in_process = not args.multiprocess and args.backend in ("uni", "external_launcher")
         with tensors.proof_of_place(given) as proof:
-            targets = yield live.CheckWeights(tensors.specs(given), proof)
+            targets = yield live.CheckWeights(specs(given), proof)
             given = tensors.distinct(given, targets[0].names)
             if not given:
                 return (yield from _version())
@@ -169,7 +169,7 @@ def _version() -> Steps[int]:
 def _push(
     given: list[tuple[str, Any]], gpus: list[str | None], proof: str, in_process: bool
 ) -> Steps[int]:
-    begin = live.BeginUpdate(_new_id(), tensors.specs(given), proof=proof)
+    begin = live.BeginUpdate(_new_id(), specs(given), proof=proof)
     batches = tensors.batches([tensor for _, tensor in given], gpus, in_process)
     return (yield from _update(begin, (live.WriteWeights(begin.id, b) for b in batches)))
 

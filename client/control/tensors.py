@@ -15,10 +15,6 @@ from hotloop.protocol.named_tensors import Named
 _MESSAGE_BYTES = 32 * 2**20
 
 
-def specs(given: Named) -> list[live.TensorSpec]:
-    return [live.TensorSpec(n, str(t.dtype).removeprefix("torch."), [*t.shape]) for n, t in given]
-
-
 def distinct(given: Named, targets: list[str]) -> Named:
     """One tensor for each that the model has. A state dict names a tied matrix twice."""
     kept: dict[str, tuple[str, Any]] = {}

@@ -13,6 +13,7 @@ from hotloop.client.fleet.routing import prefix_keys
 from hotloop.protocol import live, lora
 from hotloop.protocol.errors import EngineUnavailableError
 from hotloop.protocol.messages import GetStats
+from hotloop.protocol.named_tensors import specs
 from tests.client.support import LONG_CONTEXT, collect, drain, endless, greedy, run, supervisor_of
 from tests.engine.support import assert_greedy
 from tests.fleet.support import IDS_ONLY, generations, planted_faults, spoil, variant
@@ -135,7 +136,7 @@ def test_a_client_that_leaves_in_the_middle_of_an_update_blocks_nobody(llm):
     llm.update_weights((model := variant(3)).state_dict())
     given = list(variant(4).state_dict().items())
     with LLM.connect(supervisor_of(llm).address) as trainer:
-        trainer._results(live.BeginUpdate(7, tensors.specs(given)))
+        trainer._results(live.BeginUpdate(7, specs(given)))
         (pieces,) = tensors.batches([given[0][1]], [None, None], False)
         trainer._results(live.WriteWeights(7, pieces))
     llm.resume_generation()

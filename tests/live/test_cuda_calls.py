@@ -14,6 +14,7 @@ from hotloop.client.control import tensors
 from hotloop.protocol import live
 from hotloop.protocol.codec import Decoder, Encoder
 from hotloop.protocol.errors import InsufficientMemoryError
+from hotloop.protocol.named_tensors import specs
 from hotloop.worker.arena import Arenas
 from hotloop.worker.live import cuda_memory, updates
 from tests.engine.support import assert_greedy, generate, start
@@ -187,9 +188,7 @@ def test_tensors_go_as_handles_to_the_replica_on_their_gpu(stepped, new, monkeyp
         opened = []
         for slot in model.slots():
             slot.values.zero_()
-        updates.Update(updates.Destinations(model), tensors.specs(list(views.items())), gpu).take(
-            pieces
-        )
+        updates.Update(updates.Destinations(model), specs(list(views.items())), gpu).take(pieces)
         assert len(opened) == (len(views) if gpu == "A" else 0)
         expected = {name.removeprefix("model."): tensor for name, tensor in views.items()}
         assert all(slot.values.equal(expected[slot.name]) for slot in model.slots())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hotloop.protocol.errors import ConfigError, WeightUpdateError
 from hotloop.protocol.live import JoinGroup
-from hotloop.protocol.named_tensors import collect
+from hotloop.protocol.named_tensors import collect, specs
 from hotloop.worker.live.group import READY, Group, check_backend, in_background
 from hotloop.worker.parallel.group import serve_store
 
@@ -72,10 +72,11 @@ class WeightSender:
         if (group := self._group) is None:
             raise WeightUpdateError("this WeightSender is closed, or its group broke; make another")
         pairs = collect(named_tensors)
+        described = specs(pairs)
         info = {
-            "names": [name for name, _ in pairs],
-            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for _, tensor in pairs],
-            "shapes": [list(tensor.shape) for _, tensor in pairs],
+            "names": [each.name for each in described],
+            "dtype_names": [each.dtype for each in described],
+            "shapes": [each.shape for each in described],
         }
 
         def broadcast() -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotloop.protocol import live
+from hotloop.protocol import live, named_tensors
 from hotloop.protocol.errors import InvalidRequestError, WeightUpdateError
 from hotloop.worker import weights
 from hotloop.worker.live.destinations import Destinations
@@ -20,8 +20,7 @@ from hotloop.worker.models.slots import Slot
 def load_named(index: Destinations, named: Iterable[tuple[str, Tensor]]) -> list[str]:
     """Check all of these tensors, then write them. Returns the names of this rank's slots."""
     pairs = list(named)
-    specs = [live.TensorSpec(n, str(t.dtype).removeprefix("torch."), [*t.shape]) for n, t in pairs]
-    update = Update(index, specs, gpu=None)
+    update = Update(index, named_tensors.specs(pairs), gpu=None)
     update.take([live.Reference(at, tensor) for at, (_, tensor) in enumerate(pairs)])
     return [name for name in update.outcome().written if index.slots[name][0].held]
 
