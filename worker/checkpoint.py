@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from hotloop.protocol.args import EngineArgs, LoadFormat
+from hotloop.protocol.args import EngineArgs, LoadFormat, is_on_hub
 from hotloop.protocol.config import ModelInfo
 from hotloop.protocol.errors import CheckpointError, ConfigError, InvalidRequestError
 from hotloop.protocol.extend import manifest_path
@@ -42,7 +42,7 @@ _SAMPLING_DEFAULTS = {
 def locate(args: EngineArgs) -> tuple[Path, bool]:
     """The checkpoint's folder, with its JSON files in it, and whether it is from the Hub."""
     folder = Path(os.path.expanduser(args.model))
-    if not os.path.exists(folder):
+    if is_on_hub(args.model):
         files = ["config.json", "generation_config.json", INDEX_FILE, _MANIFESTS, *pooling.FILES]
         return download(args, files, quiet=True), True
     if not folder.is_dir():

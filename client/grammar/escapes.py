@@ -16,7 +16,7 @@ _SHORT_ONLY = {"json_allowed_escapes": 'nrbtf\\"'}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _OF_OBJECTS = {"properties", "additionalProperties", "required"}
 _MERGING = {"anyOf", "oneOf", "$ref"}
-_BESIDE_NO_PATTERN = {"allOf", "patternProperties", "minProperties", "maxProperties"}
+_BESIDE_NO_PATTERN = {"allOf", "minProperties", "maxProperties"}
 
 
 def settle_escapes(schema: dict[str, Any]) -> dict[str, Any]:

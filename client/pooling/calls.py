@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from hotloop.client.pooling.builder import Given
 from hotloop.client.pooling.outputs import (
@@ -15,9 +15,9 @@ from hotloop.client.pooling.outputs import (
 from hotloop.client.pooling.params import PoolingParams
 from hotloop.client.pooling.scoring import Scoring
 from hotloop.client.prompts import PromptType, as_batch
+from hotloop.client.rows import BatchAdapters, BatchPriority, OnError
 from hotloop.protocol.config import EngineConfig
 from hotloop.protocol.errors import InvalidRequestError
-from hotloop.protocol.lora import LoRARequest
 
 Prompts = PromptType | Iterable[PromptType]
 BatchPooling = PoolingParams | Sequence[PoolingParams | None] | None
@@ -28,10 +28,10 @@ class BatchOptions(TypedDict, total=False):
 
     truncate_prompt_tokens: int | None
     use_tqdm: bool | Callable[..., Any]
-    lora_request: LoRARequest | Sequence[LoRARequest | None] | None
-    priority: int | Sequence[int] | None
+    lora_request: BatchAdapters
+    priority: BatchPriority
     tokenization_kwargs: Mapping[str, Any] | None
-    on_error: Literal["raise", "return"]
+    on_error: OnError
 
 
 class PoolingCalls(abc.ABC):

@@ -26,7 +26,6 @@ class Scoring:
         assert model.pooling is not None
         self._info, self._is_cross = model.pooling, bool(model.pooling.labels)
         self._pairs = [(index % count, count + index) for index in places]
-        self.count = len(documents)
         both = [*queries, *documents]
         self.rows: list[Given] = (
             [(both[first], both[second]) for first, second in self._pairs]
@@ -34,14 +33,15 @@ class Scoring:
             else [(each,) for each in both]
         )
         """What the model is to read."""
+        self.query_rows = 0 if self._is_cross else count
+        """How many of them, at their start, are a query alone."""
 
     def by_side(self, recipes: list[Recipe]) -> list[Recipe]:
         """Those of `rows`, each with the prompt of its side if the sides are read apart."""
         if self._is_cross:
             return recipes
-        queries = len(self.rows) - self.count
         return [
-            recipe.on("query" if row < queries else "document", self._info)
+            recipe.on("query" if row < self.query_rows else "document", self._info)
             for row, recipe in enumerate(recipes)
         ]
 

@@ -14,6 +14,9 @@ from hotloop.protocol.errors import InvalidRequestError
 
 _DEFAULT_MAX_TOKENS = 16
 
+_MOST_SKIPPED = 8
+"""Characters in a row that a tokenizer may have dropped."""
+
 
 def prompts_of(request: CompletionRequest) -> list[Any]:
     """Each is a text or a list of token ids."""
@@ -24,9 +27,6 @@ def prompts_of(request: CompletionRequest) -> list[Any]:
             "prompt", f"has {len(prompts)} prompts; the limit is {limits.MAX_PROMPTS}"
         )
     return prompts
-
-
-_MOST_SKIPPED = 8
 
 
 class TextGeneration(Generation):

@@ -115,7 +115,7 @@ class Pooling:
 
     def _place(self, row: int) -> tuple[str, int]:
         """Where in the request a row came from. An embedding model reads the queries first."""
-        queries = len(self.rows) - self._scoring.count if self._scoring else 0
+        queries = self._scoring.query_rows if self._scoring else 0
         return (self._query_field, row) if row < queries else (self._field, row - queries)
 
     def _prompt(self, part: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load as load_safetensors
 from torch import Tensor
 
+from hotloop.protocol.args import is_on_hub
 from hotloop.protocol.errors import CheckpointError
 from hotloop.worker.checkpoint import read_json
 from hotloop.worker.lora.settings import CONFIG_FILE, Settings, read_settings
@@ -81,7 +82,7 @@ def read_adapter(path: str, slots: Slots, model: CausalLM, max_rank: int) -> Ada
 
 def _locate(path: str) -> Path:
     folder = Path(os.path.expanduser(path))
-    if not os.path.exists(folder) and _HUB_NAME.fullmatch(path):
+    if is_on_hub(path) and _HUB_NAME.fullmatch(path):
         folder = _download(path)
     if not os.path.isdir(folder):
         raise CheckpointError(f"{path} is not a folder")

@@ -193,8 +193,9 @@ class Ranks:
             (other := threading.Thread(target=self.pipeline.close, daemon=True)).start()
             self.tensor.close()
             other.join()
-        self.tensor.close()
-        self.pipeline.close()
+        else:
+            self.tensor.close()
+            self.pipeline.close()
 
     @property
     def rank(self) -> int:

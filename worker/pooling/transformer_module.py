@@ -69,7 +69,7 @@ def read_text(folder: Path) -> dict[str, Any]:
     longest = _longest(path, passed) or saved.max_seq_length
     if longest is None and (folder / MODULES).exists():  # where newer versions keep it
         limit = read(folder / "tokenizer_config.json", _Tokenizer, _Tokenizer()).model_max_length
-        longest = int(limit) if limit and 2 <= limit < 2**30 else None
+        longest = _as_limit(limit)
     message = saved.modality_config.message
     if message and saved.do_lower_case:
         raise CheckpointError(f"{path}: do_lower_case is not supported with a chat template")
@@ -85,7 +85,12 @@ def _longest(path: Path, passed: dict[str, Any]) -> int | None:
             raise CheckpointError(f"{path}: {group} must be an object, got {arguments!r}")
         for name, value in (arguments or {}).items():
             if name in _LENGTHS and (value is None or (type(value) in (int, float) and value >= 2)):
-                longest = int(value) if value and value < 2**30 else longest
+                longest = _as_limit(value) or longest
             elif not _WITHOUT_EFFECT.fullmatch(name) and (name, value) != _USUAL:
                 raise CheckpointError(f"{path}: {name}={value!r} in {group} is not supported")
     return longest
+
+
+def _as_limit(length: float | None) -> int | None:
+    """transformers writes a huge number for no limit."""
+    return int(length) if length and 2 <= length < 2**30 else None
