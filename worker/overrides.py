@@ -44,7 +44,7 @@ def _with_decoder(
     text = saved.get(_TEXT) if isinstance(saved.get(_TEXT), dict) else None
     outer = {key: value for key, value in given.items() if key not in (_TEXT, *family.text_keys)}
     inner = {key: given[key] for key in (*family.text_keys, _TIED) if key in given} | nested
-    if text is None and set(family.text_keys) <= set(family.config_keys):
+    if text is None and family.may_be_flat:
         hf_config = _merged(saved, outer | {k: v for k, v in inner.items() if k != "model_type"})
     else:
         hf_config = saved | outer | {_TEXT: _merged(text or {}, inner)}

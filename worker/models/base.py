@@ -94,6 +94,8 @@ class CausalLM(nn.Module):
     """What the family reads from config.json."""
     text_keys: ClassVar[tuple[str, ...]] = ()
     """What it reads from the `text_config` in there."""
+    may_be_flat: ClassVar[bool] = False
+    """Without a `text_config`, it reads those keys at the top."""
     tasks: ClassVar[tuple[Task, ...]] = ("generate",)
     spare_prefixes: ClassVar[tuple[str, ...]] = ()
     """Of the checkpoint's tensors that are not the model's own, such as a drafter's."""

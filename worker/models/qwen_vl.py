@@ -87,6 +87,7 @@ class _InMemoryNames(Aliased):
 class Qwen25VL(VisionLM):
     architectures = ("Qwen2_5_VLForConditionalGeneration",)
     config_keys = (*Settings.__struct_fields__, *Qwen2.config_keys)
+    may_be_flat = True
     decoder, text_at, layer, spatial = Qwen2, "", SpatialLayer, True
     text_defaults: ClassVar = {"rms_norm_eps": 1e-5, "num_key_value_heads": 8}
     rotary: SpatialRotary
