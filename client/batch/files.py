@@ -126,11 +126,14 @@ class BatchFiles:
             pass  # some network file systems have no locks
 
     def _read_outcomes(self, model_names: Collection[str], retry_failed: bool) -> None:
-        start, self._sound = 0, True
+        start, self._sound, is_ours = 0, True, False
         with open(self._path, "rb") as lines:
             for number, line in enumerate(lines, 1):
-                outcome = self._decode(number, line, model_names)
+                outcome = self._decode(number, line, is_ours)
                 added = 0
+                if outcome is not None:
+                    self._check_model(outcome, model_names)
+                    is_ours = True
                 if outcome is not None and not (retry_failed and outcome.error):
                     record = (outcome.id, start, outcome.error is not None, outcome.custom_id)
                     insert = "INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?, ?, 0)"
@@ -144,23 +147,28 @@ class BatchFiles:
             copy.seek(0)
             self._source = io.BufferedReader(copy)
 
-    def _decode(self, number: int, line: bytes, model_names: Collection[str]) -> Outcome | None:
-        """None for a line that is blank, or that a kill has torn."""
+    def _decode(self, number: int, line: bytes, is_ours: bool) -> Outcome | None:
+        """None for a line that is blank, or that a kill has torn. is_ours: the file is."""
         try:
             outcome = msgspec.json.decode(line.decode(), type=Outcome)  # even what it skips
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            ours = number > 1 or _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)])
-            if line.isspace() or (ours and not line.endswith(b"\n")):
+            is_ours |= _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)])
+            if line.isspace() or (is_ours and not line.endswith(b"\n")):
                 return None
             raise ConfigError(
                 f"line {number} of {self._path} is not the outcome of a batch row; {_START_OVER}"
             ) from None
-        body = outcome.response and outcome.response.body
-        if isinstance(body, dict) and "model" in body and body["model"] not in model_names:
-            raise ConfigError(
-                f"{self._path} holds replies of another model, {body['model']!r}; {_START_OVER}"
-            )
         return outcome
+
+    def _check_model(self, outcome: Outcome, names: Collection[str]) -> None:
+        body = outcome.response and outcome.response.body
+        if not isinstance(body, dict) or "model" not in body or (model := body["model"]) in names:
+            return
+        if not any(_is_same_folder(str(model), name) for name in names):
+            raise ConfigError(
+                f"{self._path} holds replies of another model, {model!r}; if it is the same one, "
+                f"pass that name with --served-model-name, or else {_START_OVER}"
+            )
 
     def _match_rows(self) -> None:
         """Count the rows. An error whose row has changed is dropped, but a reply never is."""
@@ -178,6 +186,11 @@ class BatchFiles:
         self._sound &= not query("DELETE FROM outcomes WHERE NOT keep").rowcount
         self.done, failed = query("SELECT count(*), total(failed) FROM outcomes").fetchone()
         self.failed = int(failed)
+
+
+def _is_same_folder(first: str, second: str) -> bool:
+    paths = [os.path.expanduser(path) for path in (first, second)]
+    return all(map(os.path.isdir, paths)) and os.path.samefile(*paths)
 
 
 def _open(role: str, path: str, mode: str) -> io.FileIO:

@@ -146,10 +146,17 @@ def test_the_outcomes_of_other_work_are_neither_trusted_nor_lost(source, output)
     assert output.read_bytes() == before
 
 
-@pytest.mark.parametrize("text", ["my notes", '{"a": 1}', '{"a": 1}\n', ROWS[1] + "\n"])
+def test_a_models_folder_may_be_spelled_another_way(source, output, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m").mkdir()
+    run(write(source, ROWS[:2]), output)
+    assert run(write(source, ROWS), output, model="./m/") == [3, 4]
+
+
+@pytest.mark.parametrize("text", ["my notes", '{"a": 1}', '{"a": 1}\n', ROWS[1] + "\n", "\nnotes"])
 def test_an_output_that_is_some_other_file_is_left_alone(source, output, text):
     output.write_text(text)
-    with pytest.raises(ConfigError, match=r"line 1 of .* --overwrite"):
+    with pytest.raises(ConfigError, match=rf"line {1 + text[0].isspace()} of .* --overwrite"):
         run(source, output)
     assert output.read_text() == text
 
