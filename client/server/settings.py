@@ -23,6 +23,7 @@ _OVERRIDES = (
     "presence_penalty",
     "frequency_penalty",
 )
+_ORIGIN = re.compile(r"\*|null|(?!http:.*:80$|https:.*:443$)[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
 
 class LoRAModule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -77,15 +78,11 @@ class Settings:
             bool(re.fullmatch(r"([a-zA-Z_:][a-zA-Z0-9_:]*)?", self.metrics_prefix)),
             f"--metrics-prefix must be letters, digits, _ and :, got {self.metrics_prefix!r}",
         )
-        cors = (self.allowed_methods, self.allowed_headers, self.allow_credentials or None)
-        _need(
-            bool(self.allowed_origins) or all(value is None for value in cors),
-            "--allowed-methods, --allowed-headers and --allow-credentials need --allowed-origins",
-        )
         names = [module.name for module in self.lora_modules or ()]
         for name in names:
             _need(names.count(name) == 1, f"--lora-modules has two adapters named {name!r}")
         self._check_admin()
+        self._check_cors()
         self._check_overrides()
         self._check_tls()
 
@@ -104,6 +101,22 @@ class Settings:
         if (folder := self.admin_folder) is not None:
             _need(bool(keys), "--admin-folder needs --admin-key")
             _need(os.path.isdir(folder), f"--admin-folder must be a folder, got {folder!r}")
+
+    def _check_cors(self) -> None:
+        """A browser's words are compared exactly, so any other spelling would allow nothing."""
+        others = (self.allowed_methods, self.allowed_headers, self.allow_credentials or None)
+        _need(
+            bool(self.allowed_origins) or all(value is None for value in others),
+            "--allowed-methods, --allowed-headers and --allow-credentials need --allowed-origins",
+        )
+        for origin in self.allowed_origins or ():
+            _need(
+                bool(_ORIGIN.fullmatch(origin)),
+                f"--allowed-origins takes * or SCHEME://HOST[:PORT], in lower case and with no "
+                f"path, wildcard or default port, not {origin!r}",
+            )
+        for method in self.allowed_methods or ():
+            _need(method == method.upper(), f"--allowed-methods are in upper case, not {method!r}")
 
     def _check_overrides(self) -> None:
         flag, given = "--override-generation-config", self.override_generation_config or {}
