@@ -1,9 +1,11 @@
 """An engine's place in a Ray cluster: the connection to it, and a bundle for each rank."""
 
+import contextlib
 import dataclasses
 import math
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -29,6 +31,10 @@ def initialize_ray_cluster(engine_args: EngineArgs, ray_address: str | None = No
     # This refuses any other backend, before Ray has started.
     args = dataclasses.replace(checked(engine_args), ray_placement=RayPlacement(""))
     placement = _connect(ray_address)
+    earlier = engine_args.ray_placement
+    if earlier and not placement.group and earlier.address == placement.address:
+        with contextlib.suppress(ConfigError):  # or a second call would wait behind the first
+            placement = replace(placement, group=group_of(earlier).id.hex())
     args.ray_placement = placement
     if placement.group:
         group = group_of(placement)
@@ -140,8 +146,25 @@ def bundles_of(group: Any, args: EngineArgs, replica: int) -> tuple[str, list[tu
 def _connect(address: str | None) -> RayPlacement:
     ray = library(address)
     context, current = ray.get_runtime_context(), ray.util.get_current_placement_group()
+    if address and _is_elsewhere(address, context.gcs_address):
+        raise ConfigError(
+            f"this process is connected to the Ray cluster at {context.gcs_address}, not to "
+            f"{address}; call ray.shutdown() first"
+        )
     group = current.id.hex() if current else ""
     return RayPlacement(context.gcs_address, context.get_node_id(), group, {**context.runtime_env})
+
+
+def _is_elsewhere(address: str, head: str) -> bool:
+    """Ray takes "auto" and the like too, and for a loopback address it puts the node's own."""
+    (host, _, port), (head_host, _, head_port) = address.rpartition(":"), head.rpartition(":")
+    if not port.isdigit() or "://" in host or address == head:
+        return False
+    try:
+        found, wanted = map(socket.gethostbyname, (host, head_host))
+    except OSError:
+        return True
+    return port != head_port or not (found == wanted or found.startswith("127."))
 
 
 def _device_kind(args: EngineArgs, resources: dict[str, Any]) -> str:

@@ -45,9 +45,12 @@ class ProcessLauncher:
             self.ending(rank, _EXIT_SECONDS)
 
 
-def start_rank(setup: Setup, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
+def start_rank(
+    setup: Setup, variables: Mapping[str, str], folder: str | None = None
+) -> subprocess.Popen[bytes]:
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "hotloop.core.executor.rank_process"],
+        cwd=folder,
         env=variables,
         stdin=subprocess.PIPE,
         stdout=_STDERR,

@@ -11,7 +11,7 @@ import msgspec
 from hotloop.core.executor.base import Owner
 from hotloop.core.executor.processes import start_rank
 from hotloop.protocol import cluster
-from hotloop.protocol.args import EngineArgs
+from hotloop.protocol.args import EngineArgs, is_on_hub
 from hotloop.protocol.children import describe_exit, import_path
 from hotloop.protocol.errors import ConfigError
 from hotloop.protocol.ranks import Setup, patience
@@ -29,11 +29,16 @@ class RankHost:
         gpus = ray.get_runtime_context().get_accelerator_ids()["GPU"]
         return ray.util.get_node_ip_address(), gpus
 
-    def run(self, setup: bytes, passed: dict[str, str]) -> str:
+    def lacks(self, paths: list[str]) -> list[str]:
+        return [path for path in paths if not os.path.exists(os.path.expanduser(path))]
+
+    def run(self, setup: bytes, passed: dict[str, str], folder: str) -> str:
+        """folder: the core's, so that a relative path means the same here."""
         # A network interface has another name on each node.
         own = {name: value for name, value in os.environ.items() if name.endswith("_IFNAME")}
         variables = os.environ | passed | own | {"PYTHONPATH": os.pathsep.join(import_path())}
-        process = start_rank(msgspec.json.decode(setup, type=Setup), variables)
+        where = folder if os.path.isdir(folder) else None
+        process = start_rank(msgspec.json.decode(setup, type=Setup), variables, where)
         return describe_exit(process.wait())
 
 
@@ -73,7 +78,8 @@ class RayLauncher:
         return ray.util.get_node_ip_address()
 
     def start(self, setups: list[Setup]) -> None:
-        located = self._locate()
+        located = self._ask([actor.locate.remote() for actor in self._actors])
+        self._check_paths([host for host, _ in located])
         passed = {name: value for name, value in os.environ.items() if _PASSED_ON.match(name)}
         for actor, setup, node in zip(self._actors, setups, self._nodes, strict=True):
             setup.host, gpus = located[setup.rank]
@@ -83,7 +89,8 @@ class RayLauncher:
                 seen = sorted({gpu for each in near for gpu in each})
                 setup.device = f"cuda:{seen.index(gpus[0])}"
                 visible = {"CUDA_VISIBLE_DEVICES": ",".join(seen)}
-            self._endings.append(actor.run.remote(msgspec.json.encode(setup), passed | visible))
+            encoded = msgspec.json.encode(setup)
+            self._endings.append(actor.run.remote(encoded, passed | visible, os.getcwd()))
 
     def ending(self, rank: int, wait: float) -> str | None:
         ray = self._ray
@@ -103,10 +110,21 @@ class RayLauncher:
             if group:
                 self._ray.util.remove_placement_group(group)
 
-    def _locate(self) -> list[tuple[str, list[str]]]:
+    def _check_paths(self, hosts: list[str]) -> None:
+        """A node that lacks a folder would look for a model of that name on the Hub."""
+        drafts = self._args.speculative_config
+        names = (self._args.model, drafts and drafts.checkpoint)
+        local = [name for name in names if name and not is_on_hub(name)]
+        paths = [name if name[0] == "~" else os.path.join(os.getcwd(), name) for name in local]
+        answers = self._ask([actor.lacks.remote(paths) for actor in self._actors])
+        for host, missing in zip(hosts, answers, strict=True):
+            if missing:
+                raise ConfigError(f"the Ray node {host} has no {missing[0]}; every node needs it")
+
+    def _ask(self, calls: list[Any]) -> list[Any]:
         ray, limit = self._ray, patience(self._args)
         try:
-            return ray.get([actor.locate.remote() for actor in self._actors], timeout=limit)
+            return ray.get(calls, timeout=limit)
         except ray.exceptions.GetTimeoutError:
             problem = "other actors may hold the devices of its placement group"
             raise ConfigError(f"Ray has not started the ranks in {limit:g} s: {problem}") from None

@@ -6,6 +6,7 @@ So this script leaves out the server that asks, and runs only where loopback is 
 
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -15,6 +16,7 @@ if [name for _, name in socket.if_nameindex()] != ["lo"]:
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 os.environ.pop("RAY_ADDRESS", None)
 
+import pytest
 import ray
 from ray._private.node import Node
 from ray.cluster_utils import Cluster
@@ -55,7 +57,8 @@ def is_clear(ranks):
 def across_nodes():
     two_nodes()
     os.environ["NCCL_A_SETTING"] = "passed on"
-    with LLM(model, **SPLIT) as llm:
+    os.chdir(os.environ["HOME"])  # which is not where the nodes were started
+    with LLM(shutil.copytree(model, "relative"), **SPLIT) as llm:
         (group,), ranks = groups(), ranks_under()
         seen = {"tokens": tokens_of(llm), "strategy": group["strategy"]}
         own = ray.get_runtime_context().get_node_id()
@@ -121,6 +124,9 @@ def with_no_cluster():
     group = initialize_ray_cluster(args, "local")
     with LLM.from_engine_args(args) as llm:
         seen = {"tokens": tokens_of(llm), "groups": len(groups()), "ranks": len(ranks_under())}
+    seen["same group"] = initialize_ray_cluster(args, args.ray_placement.address).id == group.id
+    with pytest.raises(ConfigError, match=r"not to 127\.0\.0\.1:1;"):
+        initialize_ray_cluster(args, "127.0.0.1:1")
     seen["same handler"] = signal.getsignal(signal.SIGTERM) == handler
     return seen | {"left": [each["placement_group_id"] for each in groups()] == [group.id.hex()]}
 

@@ -75,6 +75,7 @@ def test_the_current_placement_group_is_used_and_kept(tiny_llama, expected):
 @pytest.mark.slow
 def test_initialize_ray_cluster_starts_one_and_reserves_a_group(tiny_llama, expected):
     seen, _ = on_ray("with_no_cluster", tiny_llama)
+    assert seen.pop("same group")
     assert seen == {"tokens": expected, "groups": 1, "ranks": 1, "same handler": True, "left": True}
 
 
