@@ -81,7 +81,7 @@ class Frontend(BasicCalls, AdapterCalls, LiveCalls, ExtendCalls, ExpertCalls, Me
                 self.engine_args = args = source
                 self._tokenizer = None if args.skip_tokenizer_init else Tokenizer.load(args)
             if args.otlp_traces_endpoint is not None:
-                self._session.tracer = Tracer(args.otlp_traces_endpoint, args.model)
+                self._session.tracer = Tracer(args.otlp_traces_endpoint, args.model_names[0])
             self.config = self._session.handshake()
             """The engine's settings, with every default resolved."""
             self._builder = RequestBuilder(args, self.config, self._tokenizer)
@@ -153,7 +153,7 @@ class Frontend(BasicCalls, AdapterCalls, LiveCalls, ExtendCalls, ExpertCalls, Me
         return cast(TokensPrompt, {"prompt_token_ids": prompt.token_ids.tolist(), **given})
 
     def _name(self, measures: dict[int, CallResult], prefix: str) -> list[Metric]:
-        restarts, model = self._session.restarts, self.engine_args.model
+        restarts, model = self._session.restarts, self.engine_args.model_names[0]
         return name_measures(measures, restarts, self.config, model, prefix)
 
     def shutdown(self) -> None:

@@ -240,8 +240,8 @@ class Session:
             if self._running.pop(sample.submitted.id, None):
                 self._dispatcher.remove(sample.submitted.id, abort="abort")
         request.end(reason, error)
-        if self.tracer:
-            self.tracer.record(request)
+        if self.tracer and self._death is None:
+            self.tracer.record(request, error)
 
     def _recover(self, cause: BaseException) -> None:
         """An interrupted `poll` may have lost messages, which would leave gaps or endless waits."""
@@ -262,5 +262,9 @@ class Session:
             self._calls.flush()
 
     def _die(self, reason: str, cause: Exception | None = None) -> None:
-        self._death = self._death or (reason, cause)
+        if self._death is None:
+            self._death = (reason, cause)
+            if self.tracer:  # a copy, since this may be another thread
+                for request in dict.fromkeys(each for each, _ in list(self._running.values())):
+                    self.tracer.record(request, EngineDeadError(reason))
         self.transport.hang_up()

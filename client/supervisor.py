@@ -63,6 +63,7 @@ class Supervisor:
         self._baseline = Baseline(args)
         self._replicas: list[Replica] = []
         self._error: Exception | None = None
+        self._monitor: Monitor | None = None
         self._started, self._ended = threading.Event(), threading.Event()
         with contextlib.ExitStack() as resources:
             folder = addresses.private_folder()
@@ -94,7 +95,8 @@ class Supervisor:
             resources.callback(socket_file.close)  # once nothing listens, it may be a successor's
             if loggers:
                 link = DealerTransport(self.address, addresses.client_options(self.address, key))
-                resources.callback(Monitor(link, args, loggers).close)
+                self._monitor = Monitor(link, args, loggers)
+                resources.callback(self._monitor.close)
             self._thread = Background("hotloop-supervisor", partial(self._run, resources.pop_all()))
 
     def wait_ready(self) -> EngineConfig:
@@ -136,6 +138,8 @@ class Supervisor:
             except Exception as error:
                 self._end(error)
                 raise
+            if self._monitor and self._baseline.is_final:
+                self._monitor.finish()
             self._end(EngineDeadError("the engine was shut down"))
 
     def _supervise(self) -> None:

@@ -76,6 +76,9 @@ class EngineArgs:
 
     model: str = dataclasses.field(metadata={"help": "A Hugging Face Hub name or a folder."})
     _: dataclasses.KW_ONLY
+    served_model_name: list[str] | str | None = _arg(
+        None, "The model's names, in place of MODEL. Metrics and spans carry the first."
+    )
     tokenizer: str | None = _arg(None, "Where to find the tokenizer, if not with the model.")
     model_impl: Literal["auto", "hotloop", "vllm", "transformers"] = _arg(
         "auto", "Whose modelling code runs; auto is ours if we have the family. vllm means ours."
@@ -216,6 +219,8 @@ class EngineArgs:
             except (msgspec.ValidationError, TypeError, OverflowError, UnicodeError) as error:
                 problem = f"choose from {choices}" if (choices := choices_of(kind)) else error
                 raise ConfigError(f"{name}={value!r} is not supported: {problem}") from None
+        if self.served_model_name is not None and not all(self.model_names or [""]):
+            raise ConfigError("served_model_name is empty")
         if self.max_model_len in (0, 1):
             raise ConfigError(f"max_model_len={self.max_model_len} must be at least 2, or -1")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
@@ -238,6 +243,11 @@ class EngineArgs:
                 "over replicas: a replica could not show that its weights are another engine's"
             )
         self._check_backend()
+
+    @property
+    def model_names(self) -> list[str]:
+        names = self.model if self.served_model_name is None else self.served_model_name
+        return [names] if isinstance(names, str) else names
 
     @property
     def ranks(self) -> int:

@@ -28,8 +28,7 @@ def run_batch(
     retry_failed: bool = False,
 ) -> None:
     settings.check_engine(args)
-    names = settings.served_model_name or [args.model]
-    known = [*names, *(module.name for module in settings.lora_modules or ())]
+    known = [*args.model_names, *(module.name for module in settings.lora_modules or ())]
     with contextlib.ExitStack() as stack:
         files = BatchFiles(stack, input_path, output_path, known, overwrite, retry_failed)
         if files.done:
@@ -40,17 +39,15 @@ def run_batch(
             with ServedEngine(args) as engine:
                 gc.freeze()  # or every collection would walk the tokenizer
                 stack.callback(gc.unfreeze)
-                uvloop.run(_answer(engine, settings, names, files))
+                uvloop.run(_answer(engine, settings, files))
         files.sync()
         report(files, "finished: ")
 
 
-async def _answer(
-    engine: ServedEngine, settings: Settings, names: list[str], files: BatchFiles
-) -> None:
+async def _answer(engine: ServedEngine, settings: Settings, files: BatchFiles) -> None:
     window = _ROWS_FOR_EACH_PLACE * engine.config.max_num_seqs * engine.config.data_parallel_size
     room = max(settings.max_num_queued_reqs, window)
-    service = Service(engine, replace(settings, served_model_name=names, max_num_queued_reqs=room))
+    service = Service(engine, replace(settings, max_num_queued_reqs=room))
     await service.catalog.start(settings.lora_modules or ())
     files.begin()  # only now, so that a model or adapter that fails to load costs no outcome
     with contextlib.closing(Progress(files)) as progress:

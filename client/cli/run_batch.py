@@ -11,7 +11,6 @@ USAGE = "hotloop run-batch -i INPUT -o OUTPUT --model MODEL [options]"
 SUMMARY = "Answer a file of requests in OpenAI's batch format. Run it again to resume."
 
 _AS_FOR_SERVE = (
-    "served_model_name",
     "lora_modules",
     "tool_call_parser",
     "reasoning_parser",

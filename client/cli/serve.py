@@ -79,7 +79,6 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "Adapters to serve as models, each as NAME=PATH or as JSON with a name and a path.",
         _SEVERAL | {"type": _lora_module, "metavar": "NAME=PATH"},
     ),
-    "served_model_name": ("The model's names, in place of MODEL.", _SEVERAL | {"metavar": "NAME"}),
     "api_server_count": ("How many frontend processes share the port.", _NUMBER),
     "max_num_queued_reqs": (
         "The most sequences, waiting or running, before requests get a 429.",
@@ -161,7 +160,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from hotloop.client.server.web.run import serve  # the other commands need no web stack
 
-    settings = Settings(**{name: getattr(options, name) for name in FLAGS})
+    names = getattr(options, "served_model_name", None)  # which may differ from a running engine's
+    settings = Settings(served_model_name=names, **{name: getattr(options, name) for name in FLAGS})
     if os.environ.get("VLLM_API_KEY") and not settings.api_key:
         raise ConfigError(
             "VLLM_API_KEY is set but not read, so the server would be open to all; "
@@ -182,7 +182,7 @@ def _remote(options: argparse.Namespace) -> Remote:
     given = {name: getattr(options, name, None) for name in argument_types()}
     template, trusted = given.pop("chat_template"), given.pop("trust_remote_code")
     for name, value in given.items():
-        if value is not None:
+        if value is not None and name != "served_model_name":
             flag = "MODEL" if name == "model" else "--" + name.replace("_", "-")
             raise ConfigError(f"{flag} cannot be honoured with --connect; give it to the engine")
     text = None if template is None else read_template(template)

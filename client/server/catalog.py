@@ -20,7 +20,7 @@ class Catalog:
 
     def __init__(self, engine: ServedEngine, names: list[str] | None) -> None:
         self._engine = engine
-        self.names = names or [engine.config.model.name]
+        self.names = names or engine.engine_args.model_names
         self._created = int(time.time())
         self._unsupervised: list[LoRARequest] = []
         """With no supervisor, nobody else can add any."""

@@ -18,6 +18,7 @@ from hotloop.protocol.messages import GetMetrics
 
 _log = logging.getLogger(__name__)
 _EXIT_SECONDS = 5
+_LAST_CALL_SECONDS = 2
 
 
 class StatLogger(Protocol):
@@ -49,6 +50,11 @@ class Monitor:
         self._closing = threading.Event()
         self._thread = Background("hotloop-stats", self._run)
 
+    def finish(self) -> None:
+        """Have the last interval logged, if the cores answer soon."""
+        self._closing.set()
+        self._thread.join(_LAST_CALL_SECONDS)
+
     def close(self) -> None:
         self._closing.set()
         self._session.transport.hang_up()
@@ -60,10 +66,12 @@ class Monitor:
                 config = session.handshake()
             except Exception:
                 return  # whoever started the engine is told why it failed
+            name, is_last = self._args.model_names[0], False
             with contextlib.suppress(EngineDeadError):
-                while not self._closing.wait(self._args.stats_interval):
+                while not is_last:
+                    is_last = self._closing.wait(self._args.stats_interval)
                     measures = results_of(self._ask())
-                    self._log(name_measures(measures, session.restarts, config, self._args.model))
+                    self._log(name_measures(measures, session.restarts, config, name))
 
     def _ask(self) -> Replies:
         answers: list[Replies] = []

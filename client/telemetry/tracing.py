@@ -1,6 +1,7 @@
 """An OpenTelemetry span for each request, exported over OTLP from a background thread."""
 
 import os
+import time
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
@@ -36,27 +37,27 @@ class Tracer:
         self._propagator, self._root = TraceContextTextMapPropagator(), context.Context()
         self._trace, self._model_name = trace, model_name
 
-    def record(self, request: Request) -> None:
-        """For a request that has just ended."""
+    def record(self, request: Request, error: Exception | None = None) -> None:
+        """For a request that has just ended, or whose engine has."""
         times, trace = request.metrics, self._trace
-        assert times.finished_time is not None
+        end = times.finished_time or time.time()
         headers = {str(k).lower(): str(v) for k, v in (times.trace_headers or {}).items()}
         span = self._tracer.start_span(
             "llm_request",
             self._propagator.extract(headers, self._root),
             trace.SpanKind.SERVER,
-            {f"gen_ai.{name}": v for name, v in self._facts(request) if v is not None},
-            start_time=int(min(max(times.arrival_time, 0), times.finished_time) * 1e9),
+            {f"gen_ai.{name}": v for name, v in self._facts(request, end) if v is not None},
+            start_time=int(min(max(times.arrival_time, 0), end) * 1e9),
         )
-        if request.error is not None:
-            span.set_status(trace.StatusCode.ERROR, type(request.error).__name__)
-        span.end(int(times.finished_time * 1e9))
+        if error is not None:
+            span.set_status(trace.StatusCode.ERROR, type(error).__name__)
+        span.end(int(end * 1e9))
 
     def close(self) -> None:
         """Send the spans that are still waiting."""
         self._provider.shutdown()
 
-    def _facts(self, request: Request) -> Iterator[tuple[str, Any]]:
+    def _facts(self, request: Request, end: float) -> Iterator[tuple[str, Any]]:
         """Never the text of a prompt or of its output."""
         times, samples, params = (
             request.metrics,
@@ -69,15 +70,14 @@ class Tracer:
         yield "request.temperature", params.temperature
         yield "request.top_p", params.top_p
         yield "response.model", self._model_name
-        yield "response.finish_reasons", [sample.finish_reason for sample in samples]
+        yield "response.finish_reasons", [sample.finish_reason or "error" for sample in samples]
         yield "usage.prompt_tokens", len(request.prompt.token_ids)
         yield "usage.completion_tokens", sum(len(sample.token_ids) for sample in samples)
         yield "latency.time_in_queue", times.time_in_queue
-        assert times.finished_time is not None
-        yield "latency.e2e", times.finished_time - times.arrival_time
+        yield "latency.e2e", end - times.arrival_time
         if times.first_token_time is not None:
             yield "latency.time_to_first_token", times.first_token_time - times.arrival_time
-            yield "latency.time_in_model_decode", times.finished_time - times.first_token_time
+            yield "latency.time_in_model_decode", end - times.first_token_time
 
 
 def _exporter(endpoint: str) -> Any:

@@ -123,6 +123,21 @@ def test_stat_loggers_outlive_a_broken_one_and_a_restart(tiny_chat, caplog):
     assert "this logger is broken" in caplog.text
 
 
+def test_stat_loggers_get_the_last_interval_under_the_served_name(tiny_chat):
+    seen = []
+
+    class Keeper(Broken):
+        log = staticmethod(seen.append)
+
+    args = EngineArgs(tiny_chat, device="cpu", stats_interval=1e4, served_model_name=["one", "two"])
+    with LLMEngine.from_engine_args(args, stat_loggers=[Keeper]) as engine:
+        engine.add_request("a", "hello", greedy(6))
+        drain(engine)
+    (metrics,) = seen
+    assert by_name(metrics)["generation_tokens", None].value == 6
+    assert {metric.labels["model_name"] for metric in metrics} == {"one"}
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -10,8 +10,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as wire
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 
-from hotloop import LLM, ConfigError, EngineArgs, LLMEngine, SamplingParams
-from tests.client.support import drain, endless
+from hotloop import LLM, ConfigError, EngineArgs, EngineDeadError, LLMEngine, SamplingParams
+from tests.client.support import core_of, drain, endless
 from tests.server.support import CHAT, serving, user
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -87,6 +87,25 @@ def test_each_request_gives_one_span(tiny_chat):
     assert 0 < facts["gen_ai.latency.time_to_first_token"] < seconds
     assert not aborted.parent_span_id
     assert attributes(aborted)["gen_ai.response.finish_reasons"].values[0].string_value == "abort"
+
+
+def test_requests_that_die_with_the_engine_give_one_failed_span_each(tiny_chat):
+    spans = []
+    with http_collector(spans) as endpoint:
+        options = {"max_restarts": 0, "served_model_name": "nice", "device": "cpu"}
+        with LLMEngine(EngineArgs(tiny_chat, otlp_traces_endpoint=endpoint, **options)) as engine:
+            core_of(engine).suspend()
+            for name in "ab":
+                engine.add_request(name, "hello", SamplingParams(n=2))
+            core_of(engine).kill()
+            with pytest.raises(EngineDeadError):
+                drain(engine)
+            engine.abort_request("a")
+
+    assert [attributes(span)["gen_ai.request.id"] for span in spans] == ["a", "b"]
+    for span in spans:
+        assert span.status.code == span.status.STATUS_CODE_ERROR
+        assert attributes(span)["gen_ai.response.model"] == "nice"
 
 
 def test_the_server_continues_a_callers_trace(tiny_chat, tmp_path):
