@@ -88,8 +88,9 @@ def _add_norm(
     x = tl.load(stream + at, inside, 0.0).to(tl.float32)
     if PARTS > 0:
         total = x if pending_gain is None else tl.zeros_like(x)
+        stride = tl.num_programs(0).to(tl.int64) * WIDTH
         for part in tl.static_range(PARTS):
-            total += tl.load(pending + part * tl.num_programs(0) * WIDTH + at, inside, 0.0)
+            total += tl.load(pending + part * stride + at, inside, 0.0)
         if pending_gain is not None:
             factor = tl.rsqrt(tl.sum(total * total) / WIDTH + PENDING_EPS)
             total = x + total * factor * pending_gains
