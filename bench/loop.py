@@ -65,7 +65,7 @@ class Loop:
     """A core under constant load: each request that ends is replaced by a new one."""
 
     def __init__(self, running: int, waiting: int) -> None:
-        args = EngineArgs("null", max_num_seqs=running, skip_tokenizer_init=True)
+        args = EngineArgs(".", max_num_seqs=running, skip_tokenizer_init=True)
         self.core = EngineCore(args, lambda text: None, executor=NullExecutor())
         self._load = running + waiting
         self._encoder = Encoder()

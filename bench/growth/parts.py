@@ -58,7 +58,7 @@ def parts(scale: float) -> Group:
 
 @contextlib.contextmanager
 def _core(context: int = 32) -> Iterator[EngineCore]:
-    args = EngineArgs("null", max_model_len=context, skip_tokenizer_init=True)
+    args = EngineArgs(".", max_model_len=context, skip_tokenizer_init=True)
     core = EngineCore(args, lambda text: None, executor=_LongExecutor())
     try:
         yield core

@@ -200,7 +200,7 @@ class Harness:
 
         self.device, self.reports = device or FakeDevice(), []
         with mock.patch.object(startup, "resolve_config", resolve_groups):
-            args = EngineArgs("fake", **{"block_size": 4} | arguments)
+            args = EngineArgs(".", **{"block_size": 4} | arguments)
             self.core = EngineCore(args, self.reports.append, self.device)
         self.config = self.core.config
         self.deltas, self.finished, self.replies = defaultdict(list), [], []
