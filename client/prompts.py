@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
@@ -62,6 +62,8 @@ class Tokenization:
     add_special_tokens: bool | None = None
     max_length: int | None = None
     keep_last: int | None = None
+    cuts_start: bool = False
+    """Whether `max_length` keeps the end, as the tokenizer says."""
 
     @classmethod
     def of(cls, kwargs: Mapping[str, Any] | None, max_model_len: int) -> Self:
@@ -110,6 +112,8 @@ def read_prompts(
     results: list[Prompt | InvalidRequestError] = []
     untokenized: list[tuple[Prompt, str]] = []
     prompts = list(prompts)
+    if tokenizer is not None and options.max_length:
+        options = replace(options, cuts_start=tokenizer.cuts_starts)
     for index, given in enumerate(prompts):
         try:
             given = prompts[index] = media.flattened(given)
@@ -188,7 +192,8 @@ def _fields_of(given: Any) -> Mapping[str, Any]:
 
 
 def _truncate(token_ids: np.ndarray, options: Tokenization) -> np.ndarray:
-    token_ids = token_ids[: options.max_length]
+    if length := options.max_length:
+        token_ids = token_ids[-length:] if options.cuts_start else token_ids[:length]
     return token_ids[-options.keep_last :] if options.keep_last else token_ids
 
 

@@ -78,7 +78,7 @@ class PoolingBuilder:
         self._options = builder.options(params, RequestOutputKind.FINAL_ONLY)
         chat = config.model.pooling.chat if config.model.pooling else None
         self._template = Template(tokenizer, chat) if tokenizer and chat else None
-        self._cuts_starts = bool(tokenizer and tokenizer.pretrained.truncation_side == "left")
+        self._cuts_starts = bool(tokenizer and tokenizer.cuts_starts)
 
     def recipe(
         self, params: PoolingParams | None, task: str | None, keep: int | None = None

@@ -46,18 +46,41 @@ class Tokenizer:
         encoded: list[list[int]] = [[] for _ in texts]
         for own_bos in set(has_bos):
             rows = [row for row, has in enumerate(has_bos) if has == own_bos]
+            batch = self._whole([texts[row] for row in rows], add_special_tokens and not own_bos)
+            for row, (token_ids, is_added) in zip(rows, batch, strict=True):
+                excess = 0 if max_length is None else len(token_ids) - max_length
+                encoded[row] = self._cut(token_ids, is_added, excess) if excess > 0 else token_ids
+        return encoded
+
+    @property
+    def cuts_starts(self) -> bool:
+        """Whether truncation keeps the end of a text."""
+        return bool(self.pretrained.truncation_side == "left")
+
+    def _whole(self, texts: list[str], add_special_tokens: bool) -> Iterable[tuple[list[int], ...]]:
+        """Each text's ids, and a 1 for each that is not from the text.
+
+        The tokenizer holds a call's truncation and padding as state, which reaches the calls of
+        other threads. So we set neither, and try again if a user's thread has.
+        """
+        while True:
             batch = self.pretrained(
-                [texts[row] for row in rows],
-                add_special_tokens=add_special_tokens and not own_bos,
-                truncation=max_length is not None,
-                max_length=max_length,
-                return_attention_mask=False,
+                texts,
+                add_special_tokens=add_special_tokens,
+                return_attention_mask=True,
+                return_special_tokens_mask=True,
                 return_token_type_ids=False,
                 verbose=False,  # the engine's context decides what is too long
             )
-            for row, token_ids in zip(rows, batch["input_ids"], strict=True):
-                encoded[row] = token_ids
-        return encoded
+            is_cut = any(each.overflowing for each in batch.encodings or ())
+            if not is_cut and all(map(all, batch["attention_mask"])):
+                return zip(batch["input_ids"], batch["special_tokens_mask"], strict=True)
+
+    def _cut(self, token_ids: list[int], is_added: list[int], excess: int) -> list[int]:
+        """As transformers truncates, keeping the special tokens around the text."""
+        own = [place for place, added in enumerate(is_added) if not added]
+        dropped = set(own[:excess] if self.cuts_starts else own[-excess:])
+        return [token for place, token in enumerate(token_ids) if place not in dropped]
 
     def spellings(self, words: Iterable[str]) -> list[list[int]]:
         """The token sequences of these words, at the start of a text and after a space."""

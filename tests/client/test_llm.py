@@ -305,3 +305,10 @@ def test_chat_checks_tokenization_kwargs_and_takes_none_for_the_default(llm):
     assert ids({"truncate_prompt_tokens": np.uint32(1)}) == ids(None)[-1:]
     with pytest.raises(InvalidRequestError, match="tokenization_kwargs: must be a dict"):
         ids(3)
+
+
+def test_token_ids_are_truncated_on_the_tokenizers_side(llm, monkeypatch):
+    monkeypatch.setattr(llm.get_tokenizer(), "truncation_side", "left")
+    cut = {"truncation": True, "max_length": 2}
+    (result,) = llm.generate([5, 6, 7, 8], greedy(), tokenization_kwargs=cut)
+    assert result.prompt_token_ids == [7, 8]

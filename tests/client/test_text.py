@@ -3,7 +3,9 @@
 import json
 import random
 import shutil
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -260,3 +262,36 @@ def test_a_chat_that_cannot_be_honoured_is_refused_by_field(tokenizers, field, m
 def test_a_model_without_a_chat_template_says_so(tokenizers):
     with pytest.raises(InvalidRequestError, match="chat_template: this model has none"):
         render(tokenizers["gpt2"], HELLO)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", ["smollm", "sentencepiece"])
+def test_truncation_equals_transformers(tokenizers, name, side, monkeypatch):
+    tokenizer = tokenizers[name]
+    monkeypatch.setattr(tokenizer.pretrained, "truncation_side", side)
+    for length in (2, 3, 9, 500):
+        expected = tokenizer.pretrained(TEXTS, truncation=True, max_length=length)["input_ids"]
+        assert tokenizer.encode(TEXTS, max_length=length) == expected
+
+
+def test_no_thread_truncates_or_pads_anothers_text(tokenizers):
+    tokenizer, text = tokenizers["smollm"], "hello red green blue " * 60
+    whole, over = tokenizer.encode([text]), threading.Event()
+
+    def disturb(call):
+        while not over.is_set():
+            call()
+
+    calls = [
+        lambda: tokenizer.encode([text], max_length=4),
+        lambda: tokenizer.pretrained(text, truncation=True, max_length=4),
+        lambda: tokenizer.pretrained(text, padding="max_length", max_length=300),
+    ]
+    with ThreadPoolExecutor(len(calls)) as pool:
+        others = [pool.submit(disturb, call) for call in calls]
+        try:
+            results = [tokenizer.encode([text]) for _ in range(100)]
+        finally:
+            over.set()
+    assert all(each == whole for each in results)
+    assert not any(each.exception() for each in others)
