@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import threading
 import time
@@ -44,6 +45,8 @@ HEALTH_SECONDS = 5.0
 StatLoggers = Sequence[StatLoggerFactory] | None
 Question = Callable[[Callable[[calls.Replies], None]], None]
 """Asks the engine something, and is given the function to call with the replies."""
+_DOZE_SECONDS = 0.02
+"""Another thread may take the message that was to wake this one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,7 +177,7 @@ class BlockingFrontend(Frontend, Blocking):
         self, engine_args: EngineArgs | Attachment, *, stat_loggers: StatLoggers = None
     ) -> None:
         self._turn = threading.RLock()
-        """Calls from several threads take turns."""
+        """Threads take turns with the session, and none keeps it while it waits."""
         super().__init__(engine_args, stat_loggers=stat_loggers)
 
     def _share(self, owner: "BlockingFrontend") -> None:
@@ -219,11 +222,21 @@ class BlockingFrontend(Frontend, Blocking):
         with self._turn:
             deadline = time.monotonic() + timeout
             start(answers.append)
-            while not answers:
-                self._session.wait(deadline)
-                if not answers and time.monotonic() >= deadline:
-                    return None
+        while not answers:
+            self._wait(lambda: answers, deadline)
+            if not answers and time.monotonic() >= deadline:
+                return None
         return calls.results_of(answers[0])
+
+    def _wait(self, is_over: Callable[[], object], deadline: float = math.inf) -> bool:
+        """For the engine's next message, or for another thread to find that the wait is over."""
+        while True:
+            with self._turn:
+                if is_over() or self._session.poll():
+                    return True
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            self._session.doze(min(left, _DOZE_SECONDS))
 
 
 def seconds(timeout: float) -> float:

@@ -162,27 +162,31 @@ class LLM(BlockingFrontend, PoolingCalls):
         requests = rows.requests
         finished: list[Request] = []
         bar = None
-        with self._turn:
-            try:
+        done = tokens_in = 0
+
+        def has_news() -> bool:
+            return len(finished) > done
+
+        try:
+            with self._turn:
                 generated_before = self._session.generated_tokens
                 self._session.submit(requests, finished.append)
-                bar = ProgressBar(len(requests), use_tqdm) if use_tqdm and requests else None
-                done = tokens_in = 0
-                while done < len(requests):
-                    self._session.wait()
-                    for request in finished[done:]:
-                        rows.finish(request)
-                        tokens_in += len(request.prompt.token_ids)
-                    done = len(finished)
-                    if bar is not None:
-                        tokens_out = self._session.generated_tokens - generated_before
-                        bar.update(done, tokens_in, tokens_out)
-            except BaseException:
-                self._session.abort(requests)
-                raise
-            finally:
+            bar = ProgressBar(len(requests), use_tqdm) if use_tqdm and requests else None
+            while done < len(requests):
+                self._wait(has_news)
+                for request in finished[done:]:
+                    rows.finish(request)
+                    tokens_in += len(request.prompt.token_ids)
+                    done += 1
                 if bar is not None:
-                    bar.close()
+                    bar.update(done, tokens_in, self._session.generated_tokens - generated_before)
+        except BaseException:
+            with self._turn:
+                self._session.abort(requests)
+            raise
+        finally:
+            if bar is not None:
+                bar.close()
         return rows.results
 
 

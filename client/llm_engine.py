@@ -61,8 +61,8 @@ class LLMEngine(BlockingFrontend):
         with self._turn:
             self._session.submit([request], self._due.setdefault)
             self._unfinished.add(request)
-            while self._session.is_placing:  # or it would not start until the next call
-                self._session.wait()
+        while self._session.is_placing:  # or it would not start until the next call
+            self._wait(lambda: not self._session.is_placing)
 
     def step(self) -> list[RequestOutput]:
         """Wait for the engine's next step, and return an output for each request that has one due.
@@ -70,11 +70,13 @@ class LLMEngine(BlockingFrontend):
         A request that failed ends with an output whose `error` is set. A pooling request has one
         output, a `PoolingRequestOutput`.
         """
-        with self._turn:
-            if self._due or not self._unfinished:
+        heard = self._session.heard
+        if self._due or not self._unfinished:
+            with self._turn:
                 self._session.poll()
-            else:
-                self._wait()
+        else:
+            self._wait_for_news(heard)
+        with self._turn:
             due = list(self._due)
             self._due.clear()
             for request in due:
@@ -82,10 +84,15 @@ class LLMEngine(BlockingFrontend):
                     self._unfinished.remove(request)
             return [request.take_output() for request in due]
 
-    def _wait(self) -> None:
+    def _wait_for_news(self, heard: int) -> None:
         """Not while the engine holds its requests, since the caller may be the one to resume it."""
-        while not self._session.wait(time.monotonic() + _QUIET_SECONDS):
+
+        def has_news() -> bool:
+            return self._session.heard != heard or not self._unfinished
+
+        while not self._wait(has_news, time.monotonic() + _QUIET_SECONDS):
             states = self._results(GetLiveState())
+            heard = self._session.heard
             if self._due or any(each.paused or each.asleep for each in states):
                 return
 

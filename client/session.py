@@ -42,6 +42,8 @@ class Session:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.generated_tokens = 0
+        self.heard = 0
+        """How many messages have been applied."""
         self.tracer: Tracer | None = None
         self._pid = os.getpid()
         self._welcome: Welcome | None = None
@@ -120,6 +122,7 @@ class Session:
             if messages := self.transport.receive():
                 for message in messages:
                     self._dispatch(message)
+                self.heard += len(messages)
                 self._flush()
         except (EngineDeadError, ProtocolError) as error:
             self._die(str(error), error if isinstance(error, ProtocolError) else None)
@@ -134,11 +137,15 @@ class Session:
         while not self.poll():
             if (seconds := deadline - time.monotonic()) <= 0:
                 return False
-            poller = select.poll()
-            for descriptor in self.transport.descriptors:
-                poller.register(descriptor, select.POLLIN)
-            poller.poll(min(seconds, 3600) * 1000)
+            self.doze(min(seconds, 3600))
         return True
+
+    def doze(self, seconds: float) -> None:
+        """After a `poll` that found nothing, until there may be more. Safe from any thread."""
+        poller = select.poll()
+        for descriptor in self.transport.descriptors:
+            poller.register(descriptor, select.POLLIN)
+        poller.poll(seconds * 1000)
 
     def check_alive(self) -> None:
         if self._death is not None:
