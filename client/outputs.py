@@ -7,23 +7,33 @@ from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.messages import FinishReason
 
 
-@dataclass(slots=True)
+@dataclass(init=False)
 class Logprob:
     """One candidate token at one position."""
 
+    __slots__ = ("decoded_token", "logprob", "rank", "token_bytes")
     logprob: float
-    rank: int | None = None
+    rank: int | None
     """1 for the likeliest token."""
-    decoded_token: str | None = None
+    decoded_token: str | None
     """The characters that this token completes: empty if it only begins one."""
-    token_bytes: bytes | None = None
-    """The token's own bytes, which may be part of a character."""
+
+    def __init__(
+        self,
+        logprob: float,
+        rank: int | None = None,
+        decoded_token: str | None = None,
+        token_bytes: bytes | None = None,
+    ) -> None:
+        self.logprob, self.rank, self.decoded_token = logprob, rank, decoded_token
+        self.token_bytes = token_bytes
+        """The token's own, which may be part of a character. No field, so `asdict` gives JSON."""
 
 
 PositionLogprobs = dict[int, Logprob]
 
 
-@dataclass(slots=True)
+@dataclass
 class CompletionOutput:
     """One of a request's `n` samples."""
 
@@ -42,7 +52,7 @@ class CompletionOutput:
         return self.finish_reason is not None
 
 
-@dataclass(slots=True)
+@dataclass
 class RequestMetrics:
     """A request's timeline, in seconds on the clock of `time.time()`."""
 
@@ -53,7 +63,7 @@ class RequestMetrics:
     trace_headers: Mapping[str, str] | None = None
 
 
-@dataclass(slots=True)
+@dataclass
 class RequestOutput:
     """The result for one prompt, or while streaming, the result so far."""
 

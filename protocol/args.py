@@ -1,5 +1,6 @@
 """The arguments that start an engine, as the user gave them."""
 
+import argparse
 import dataclasses
 import difflib
 import functools
@@ -11,6 +12,7 @@ import msgspec
 
 from hotloop.protocol.errors import ConfigError, UnknownArgumentError
 from hotloop.protocol.experts import EPLBConfig
+from hotloop.protocol.flags import add_flag, choices_of
 from hotloop.protocol.pooling import PoolerConfig
 from hotloop.protocol.transfer import KVTransferConfig
 
@@ -201,10 +203,9 @@ class EngineArgs:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in kwargs.keys() - known:
+            hint = "leave it out, or see docs/vllm.md for what replaces vLLM's arguments"
             if near := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
-                hint = f"the nearest name is {near[0]!r}"
-            else:
-                hint = "leave it out, or see docs/vllm.md for what replaces vLLM's arguments"
+                hint = f"the nearest name is {near[0]!r}; if that is not meant, {hint}"
             raise UnknownArgumentError(f"unknown engine argument {name!r}; {hint}")
         return super().__new__(cls)
 
@@ -243,6 +244,22 @@ class EngineArgs:
                 "over replicas: a replica could not show that its weights are another engine's"
             )
         self._check_backend()
+
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Give a script's parser a flag for each argument, `--model` among them."""
+        group = parser.add_argument_group("engine")
+        for field in dataclasses.fields(EngineArgs):
+            usual = parser.get_default("model") if field.name == "model" else field.default
+            add_flag(group, field, argument_types()[field.name], usual)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        """From what such a parser has parsed. The script's own options are left out."""
+        return cls(
+            **{name: value for name, value in vars(args).items() if name in argument_types()}
+        )
 
     @property
     def model_names(self) -> list[str]:
@@ -296,15 +313,6 @@ def is_on_hub(name: str) -> bool:
 def argument_types() -> dict[str, Any]:
     hints = typing.get_type_hints(EngineArgs, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(EngineArgs)}
-
-
-def choices_of(kind: Any) -> list[Any]:
-    """The values that an argument of this type takes, if they can be listed."""
-    if typing.get_origin(kind) is Literal:
-        return list(typing.get_args(kind))
-    if typing.get_origin(kind) is typing.Union:
-        return choices_of(typing.get_args(kind)[0])
-    return []
 
 
 def _to_builtin(value: Any) -> Any:

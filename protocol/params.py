@@ -64,6 +64,9 @@ class SamplingParams(TokenParams, kw_only=True, omit_defaults=True):
 
     def __post_init__(self) -> None:
         validate.check_sampling_params(self)
+        # Lists of their own, which callers append to.
+        self.stop, self.bad_words = self.stop_strings, list(self.bad_words or ())
+        self.stop_token_ids = _plain(self.stop_token_ids) or []
 
     @property
     def stop_strings(self) -> list[str]:

@@ -1,6 +1,10 @@
 """Engine arguments and token ids are taken in any usual form, or refused by name."""
 
+import argparse
+import dataclasses
 import enum
+import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +15,7 @@ from hotloop import (
     ConfigError,
     EngineArgs,
     InvalidRequestError,
+    Logprob,
     SamplingParams,
     UnknownArgumentError,
 )
@@ -68,3 +73,29 @@ def test_the_output_kind_of_another_library_is_refused():
     theirs = enum.Enum("RequestOutputKind", {"DELTA": 1}, module="vllm.sampling_params")
     with pytest.raises(InvalidRequestError, match="output_kind: must be hotloop's"):
         SamplingParams(output_kind=theirs.DELTA)
+
+
+def test_a_scripts_parser_takes_the_engines_flags():
+    parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
+    parser.set_defaults(model="m")
+    assert EngineArgs(**vars(parser.parse_args([]))) == EngineArgs("m")
+    parser.add_argument("--rounds", type=int)
+    flags = "--model n --rounds 3 -tp 2 --max-model-len 4K --no-enable-prefix-caching"
+    assert EngineArgs.from_cli_args(parser.parse_args(flags.split())) == EngineArgs(
+        "n", tensor_parallel_size=2, max_model_len=4096, enable_prefix_caching=False
+    )
+
+
+def test_stops_are_lists_of_the_params_own():
+    params = SamplingParams(stop="a")
+    params.stop.append("b")
+    params.stop_token_ids.append(3)
+    assert (params.stop, params.stop_token_ids, params.bad_words) == (["a", "b"], [3], [])
+    assert SamplingParams().stop_token_ids == []
+
+
+def test_a_logprob_goes_to_json_and_keeps_its_bytes_in_a_pickle():
+    entry = Logprob(-1.5, 2, "é", "é".encode())
+    fields = json.loads(json.dumps(dataclasses.asdict(entry)))
+    assert fields == {"logprob": -1.5, "rank": 2, "decoded_token": "é"}
+    assert pickle.loads(pickle.dumps(entry)).token_bytes == "é".encode()
