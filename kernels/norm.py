@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from hotloop.kernels import runtime
+from hotloop.kernels import few_cpu, runtime
 from hotloop.kernels.operands import FP8, FP8_MAX, Norm, Rows, Stream
 from hotloop.kernels.runtime import await_previous, tl, triton
 
@@ -26,6 +26,8 @@ def add_norm_torch(stream: Stream, norm: Norm | None, quantize: bool) -> Rows:
         if after := stream.pending_norm:
             added = torch.rms_norm(added.float(), added.shape[1:], after.factor, after.eps)
         stream.values.copy_(stream.values + added)
+    if norm and norm.bias is None and not quantize and few_cpu.suits(stream.values):
+        return Rows(few_cpu.rms_norm(stream.values, norm))
     x = stream.values.float()
     if norm and norm.bias is not None:
         x = F.layer_norm(x, x.shape[1:], norm.factor, norm.bias.float(), norm.eps)

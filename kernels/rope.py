@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotloop.kernels import runtime
+from hotloop.kernels import few_cpu, runtime
 from hotloop.kernels.operands import FP8, FP8_MAX, Norm
 from hotloop.kernels.runtime import await_previous, tl, triton
 
@@ -34,6 +34,8 @@ def rope_and_cache(
     positions, slots: [tokens]. A slot is block * block_size + offset, or -1 for padding.
     """
     version = rope_and_cache_triton if runtime.target_of(qkv.device) else rope_and_cache_torch
+    if version is rope_and_cache_torch and few_cpu.suits(qkv) and cache.dtype == qkv.dtype:
+        version = _rope_and_cache_few
     heads = qkv.view(qkv.shape[0], -1, cache.shape[4])
     version(heads, cache, positions, slots, transform)
     return heads[:, : heads.shape[1] - 2 * cache.shape[2]]
@@ -52,9 +54,7 @@ def rope_and_cache_torch(
     num_queries = heads.shape[1] - 2 * kv_heads
     x = heads[:, : num_queries + kv_heads].float()
     if transform.query_norm and transform.key_norm:
-        x *= x.square().mean(2, keepdim=True).add_(transform.query_norm.eps).rsqrt_()
-        x[:, :num_queries] *= transform.query_norm.factor
-        x[:, num_queries:] *= transform.key_norm.factor
+        _normalize_heads(x, num_queries, transform.query_norm, transform.key_norm)
     if transform.cos_sin is not None:
         cos, sin = transform.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=2)
         low, high = x[:, :, : transform.cos_sin.shape[1]].chunk(2, dim=2)
@@ -72,6 +72,25 @@ def rope_and_cache_torch(
     if slots[-1].item() < 0:  # padding comes last
         entries, slots = entries[slots >= 0], slots[slots >= 0]
     cache[slots // block_size, :, :, slots % block_size] = entries.to(cache.dtype)
+
+
+def _normalize_heads(x: Tensor, num_queries: int, query_norm: Norm, key_norm: Norm) -> None:
+    x *= x.square().mean(2, keepdim=True).add_(query_norm.eps).rsqrt_()
+    x[:, :num_queries] *= query_norm.factor
+    x[:, num_queries:] *= key_norm.factor
+
+
+def _rope_and_cache_few(
+    heads: Tensor, cache: Tensor | None, positions: Tensor, slots: Tensor, transform: HeadTransform
+) -> None:
+    assert cache is not None
+    cos_sin, query_norm, key_norm = transform
+    count = heads.shape[1] - cache.shape[2]
+    if query_norm and key_norm:
+        _normalize_heads(heads[:, :count], count - cache.shape[2], query_norm, key_norm)
+    if cos_sin is not None:
+        few_cpu.rotate(heads, count, cos_sin, positions)
+    few_cpu.write_cache(heads, cache, slots)
 
 
 def rope_and_cache_triton(

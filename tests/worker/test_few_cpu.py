@@ -1,0 +1,35 @@
+"""The numpy kernels for a few tokens, against the torch versions."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hotloop.kernels import few_cpu
+from hotloop.kernels.operands import Norm
+from hotloop.kernels.rope import HeadTransform, rope_and_cache, rope_and_cache_torch
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_the_norm_equals_torchs(shifted):
+    torch.manual_seed(0)
+    x, gain = torch.randn(3, 70) * torch.tensor([[0.0], [0.01], [50]]), torch.randn(70)
+    expected = F.rms_norm(x, (70,), gain + shifted, 1e-4)
+    torch.testing.assert_close(few_cpu.rms_norm(x, Norm(gain, 1e-4, shifted=shifted)), expected)
+
+
+@pytest.mark.parametrize("turned", [0, 24, 80])
+@pytest.mark.parametrize("has_norms", [False, True])
+def test_rope_and_the_cache_write_equal_torchs(turned, has_norms):
+    torch.manual_seed(0)
+    angles, qkv = torch.randn(50, turned // 2) * 3, torch.randn(5, 12, 80)
+    norms = [Norm(torch.randn(80), 1e-6) for _ in "qk" if has_norms]
+    transform = HeadTransform(
+        torch.cat((angles.cos(), angles.sin()), 1) if turned else None, *norms
+    )
+    positions, slots = torch.tensor([[0, 49, 7, 8, 0], [17, 3, 47, 0, -1]], dtype=torch.int32)
+    cache, expected_cache = torch.full((2, 3, 2, 3, 16, 80), torch.nan)
+    assert few_cpu.suits(qkv)
+    queries = rope_and_cache(qkv.flatten(1).clone(), cache, positions, slots, transform)
+    rope_and_cache_torch(qkv, expected_cache, positions, slots, transform)
+    torch.testing.assert_close(queries, qkv[:, :6])
+    torch.testing.assert_close(cache, expected_cache, equal_nan=True)
