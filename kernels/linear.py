@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotloop.kernels import linear_tiles, runtime
-from hotloop.kernels.matmul_cpu import matmul_cpu
+from hotloop.kernels.matmul_cpu import MOST_PACKED_TOKENS, matmul_cpu, matmul_packed
 from hotloop.kernels.matmul_few import FewTiles, matmul_few
 from hotloop.kernels.matmul_many import matmul_many
 from hotloop.kernels.matvec import MatvecTiles, matvec
@@ -42,7 +42,9 @@ def linear_torch(
     if norm or x.pending is not None or weight.scales is not None:
         rows = add_norm_torch(x, norm, quantize=weight.scales is not None)
         x.pending = x.pending_norm = None
-    if rows.scales is None:
+    if weight.packed is not None and rows.values.shape[0] <= MOST_PACKED_TOKENS:
+        y = matmul_packed(rows.values, weight.packed)
+    elif rows.scales is None:
         y = matmul_cpu(rows.values, weight.values, weight.bias)
     else:
         y = F.linear(rows.values.float() * rows.scales[:, None], dequantize(weight))

@@ -1,7 +1,7 @@
 """float32 products on a CPU. `F.linear` is slow for a few tokens, and on AMD's processors."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +30,10 @@ AMD_AVX512 = Method(column_major=True, avoids_mkl=True)
 """MKL runs at half the speed there. With only AVX2, it is oneDNN that is slow for this layout."""
 WITHOUT_MKL = Method(column_major=True)
 
+MOST_PACKED_TOKENS = 256
+"""With more, a product waits for arithmetic and not for memory."""
+_CHECKED_AT_ONCE = 2**18
+
 
 @functools.cache
 def method() -> Method:
@@ -55,6 +59,38 @@ def matmul_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             y = _by_panels(x, weight, best)
             return y if bias is None else y.add_(bias)
     return F.linear(x, weight, bias)
+
+
+def can_pack() -> bool:
+    """FBGEMM multiplies float16 weights in float32. It is for x86, and its way in is private."""
+    ones = torch.ones(1, 1, dtype=torch.float32, device="cpu")
+    try:
+        return torch.equal(matmul_packed(ones, pack(ones, None)), ones)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def pack(weight: Tensor, bias: Tensor | None) -> object:
+    """A float16 copy for `matmul_packed`, or None if it would lose more than float32's rounding.
+
+    bfloat16 values lose only what lies below 2**-24.
+    """
+    if weight.dtype != torch.float32:
+        return None
+    for rows in weight.split(_CHECKED_AT_ONCE // weight.shape[1] + 1):
+        if not rows.half().float().sub_(rows).norm() <= rows.norm() * 2**-24:
+            return None
+    return torch.ops.quantized.linear_prepack_fp16(weight, bias)
+
+
+def matmul_packed(x: Tensor, packed: object) -> Tensor:
+    # An ordinary call looks for overrides on `packed`, which takes longer than a small product.
+    return torch._C._dispatch_call_boxed(_packed_product(), x, packed)
+
+
+@functools.cache
+def _packed_product() -> Any:
+    return torch.ops.quantized.linear_dynamic_fp16.default._handle
 
 
 def _by_panels(x: Tensor, weight: Tensor, best: Method) -> Tensor:

@@ -39,6 +39,8 @@ class Weight(NamedTuple):
     """Sum in an order that does not depend on the batch."""
     gelu: bool = False
     """If `gated`, GELU (its tanh form) takes the place of silu."""
+    packed: object = None
+    """On a CPU, a copy of the values and the bias from `matmul_cpu.pack`."""
 
     @property
     def width(self) -> int:

@@ -4,14 +4,14 @@ from types import UnionType
 from typing import Any, ClassVar
 
 from hotloop.protocol.config import EngineConfig, MemoryReport
-from hotloop.protocol.messages import CallResult
+from hotloop.protocol.messages import CallResult, WorkerOperation
 from hotloop.protocol.plan import StepPlan
 
 
 class Addon:
     """A worker calls these in the order in which they stand here. A plain engine has no addon."""
 
-    operations: ClassVar[UnionType]
+    operations: ClassVar[UnionType | tuple[()]] = ()
     """The control calls that it answers."""
     captures_graphs = False
     """Whether it has the runner's graphs captured later, in place of start-up."""
@@ -25,6 +25,9 @@ class Addon:
 
     def before_step(self, plan: StepPlan) -> None:
         """Launch what has to precede the step's forward pass."""
+
+    def before_call(self, operation: WorkerOperation) -> None:
+        """Hear of any control call, whoever answers it."""
 
     def call(self, operation: Any) -> CallResult:
         raise NotImplementedError

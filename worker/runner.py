@@ -85,6 +85,8 @@ class Runner:
         self, config: EngineConfig, overlay: Overlay, arenas: Arenas, ranks: Ranks
     ) -> None:
         self.config, self.overlay, self.model = config, overlay, overlay.model
+        self.networks: list[torch.nn.Module] = [self.model]
+        """With a drafter's."""
         self.arenas, self.ranks, self.device = arenas, ranks, arenas.device
         self._layouts = head_layouts(config, self.model.shape)
         self.inputs = Inputs(config, self._layouts, self.device)

@@ -1,6 +1,7 @@
 """Puts a runner and its addons together from the features that are switched on."""
 
 from hotloop.protocol.config import EngineConfig
+from hotloop.worker import packing
 from hotloop.worker.addon import Addon
 from hotloop.worker.arena import Arenas
 from hotloop.worker.connectors.transfers import Transfers
@@ -39,4 +40,6 @@ def make_addons(runner: Runner, extension: Extension) -> list[Addon]:
         addons.append(Transfers(runner))
     if config.parallel.expert:
         addons.append(ExpertParallel(runner, extension))
+    if packing.suits(config):
+        addons.append(packing.Packing(runner))
     return addons

@@ -55,13 +55,14 @@ def draw_weights(model: CausalLM) -> None:
 def draw_slots(slots: list[Slot]) -> None:
     """Uniform values near zero, the same on every run and however the model is split.
 
-    The caller's random state is untouched.
+    They fit 16 bits, as those of most checkpoints do. The caller's random state is untouched.
     """
     generator = torch.Generator(slots[0].values.device)
     for slot in slots:
         drawn = (slot.values if slot.scales is None else slot.scales).new_empty(slot.shape)
         generator.manual_seed(zlib.crc32(slot.name.encode()))
-        write(slot, drawn.uniform_(-_DUMMY_BOUND, _DUMMY_BOUND, generator=generator))
+        drawn.uniform_(-_DUMMY_BOUND, _DUMMY_BOUND, generator=generator)
+        write(slot, drawn.half() if slot.values.dtype == torch.float32 else drawn)
 
 
 def write(slot: Slot, tensor: Tensor) -> None:

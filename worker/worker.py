@@ -100,6 +100,8 @@ class Worker:
 
     def call(self, operation: WorkerOperation) -> CallResult:
         for addon in self.addons:
+            addon.before_call(operation)
+        for addon in self.addons:
             if isinstance(operation, addon.operations):
                 return addon.call(operation)
         if isinstance(operation, StartProfile):

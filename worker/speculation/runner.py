@@ -72,6 +72,7 @@ class SpeculativeRunner(Runner):
 
     def _load_network(self) -> Drafter:
         network, self.drafter_bytes = load_drafter(self.config, self.model, self.arenas)
+        self.networks.append(network)
         if network.reads_target:
             self.taps, like = network.taps, self.sampler.hidden
             tokens, width = self.config.max_num_batched_tokens, like.shape[1]
