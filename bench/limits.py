@@ -46,6 +46,7 @@ class Limits:
             size = 4
         fp8 = settings.get("quantization") == "fp8"
         kv_size = 1 if settings.get("kv_cache_dtype", "").startswith("fp8") else size
+        size = 2 if shape.is_saved_in_16_bits else size  # whatever the type of the arithmetic
         weight_bytes = shape.layer_weights * (1 if fp8 else size) + shape.head_weights * size
         kv_bytes = 2 * shape.layers * shape.kv_width * kv_size
         expert = shape.expert_weights // max(shape.experts, 1)

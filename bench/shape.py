@@ -47,6 +47,10 @@ class Shape:
         return self.config["max_position_embeddings"]
 
     @property
+    def is_saved_in_16_bits(self) -> bool:
+        return self.config.get("dtype", self.config.get("torch_dtype")) in ("bfloat16", "float16")
+
+    @property
     def layers(self) -> int:
         return self.config["num_hidden_layers"]
 

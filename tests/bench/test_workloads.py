@@ -149,8 +149,15 @@ def test_limits_on_a_cpu_match_those_worked_out_separately():
     single, _ = measure("batch1", Scripted(), "smollm2-135m", cpu, dtype="float32")
     limits = Limits.of(Shape.load("smollm2-135m"), cpu, {"dtype": "float32"})
     mean_of_mixed32 = [(144, 80)] * 32
-    assert single.limit == pytest.approx(56, rel=0.02)
+    # 134.5 million weights in 16 bits, and 96 tokens of keys and values in 32
+    assert single.limit == pytest.approx(30e9 / (2 * 134.5e6 + 96 * 46_080), rel=0.01)
     assert 32 * 80 / limits.batch_seconds(mean_of_mixed32) == pytest.approx(185, rel=0.02)
+
+
+def test_a_float32_checkpoint_is_read_in_32_bits():
+    cpu, shape = Device("cpu", "two cores", 30e9, 127e9, 127e9), Shape.load("smollm2-135m")
+    wide = Shape(shape.folder, shape.config | {"torch_dtype": "float32"})
+    assert 1 / Limits.of(wide, cpu, {"dtype": "float32"}).weight_read == pytest.approx(56, rel=0.01)
 
 
 def test_fp8_halves_the_layers_but_not_the_head():
