@@ -62,7 +62,9 @@ def draw_slots(slots: list[Slot]) -> None:
         drawn = (slot.values if slot.scales is None else slot.scales).new_empty(slot.shape)
         generator.manual_seed(zlib.crc32(slot.name.encode()))
         drawn.uniform_(-_DUMMY_BOUND, _DUMMY_BOUND, generator=generator)
-        write(slot, drawn.half() if slot.values.dtype == torch.float32 else drawn)
+        if slot.values.dtype == torch.float32:
+            drawn = drawn.mul_(1 - 2**-11).half()  # which cannot round up past the bound
+        write(slot, drawn)
 
 
 def write(slot: Slot, tensor: Tensor) -> None:
