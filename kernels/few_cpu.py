@@ -10,12 +10,15 @@ from torch import Tensor
 from hotloop.kernels.operands import Norm
 
 _MOST_TOKENS = 8
+_quietly = np.errstate(all="ignore")
+"""Like torch. One request's overflow must not warn, or raise where warnings are errors."""
 
 
 def suits(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and x.shape[0] <= _MOST_TOKENS
 
 
+@_quietly
 def rms_norm(values: Tensor, norm: Norm) -> Tensor:
     x, gain = values.numpy(), norm.gain.numpy()
     y = x * (gain + 1 if norm.shifted else gain)
@@ -23,6 +26,7 @@ def rms_norm(values: Tensor, norm: Norm) -> Tensor:
     return torch.from_numpy(y)
 
 
+@_quietly
 def rotate(heads: Tensor, count: int, cos_sin: Tensor, positions: Tensor) -> None:
     """The first `count` of each token's heads, in place, as `HeadTransform` describes."""
     x, angles = heads.numpy(), cos_sin.numpy()[positions.numpy(), None]

@@ -33,3 +33,12 @@ def test_rope_and_the_cache_write_equal_torchs(turned, has_norms):
     rope_and_cache_torch(qkv, expected_cache, positions, slots, transform)
     torch.testing.assert_close(queries, qkv[:, :6])
     torch.testing.assert_close(cache, expected_cache, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("value", [1e30, torch.inf, torch.nan])
+def test_a_token_out_of_range_raises_no_warning_and_harms_no_other(value):
+    x = torch.tensor([[value] * 4, [2.0] * 4])
+    assert few_cpu.rms_norm(x, Norm(torch.ones(4), 0.0))[1].tolist() == [1] * 4
+    few_cpu.rotate(x[:, None], 1, torch.tensor([[1.0, 1, 0, 0]]), torch.zeros(2, dtype=torch.int32))
+    assert x[1].tolist() == [2] * 4
