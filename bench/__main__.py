@@ -1,4 +1,4 @@
-"""The command line: `python -m bench run | report | chart | loop`."""
+"""The command line: `python -m bench run | report | chart | loop | overhead`."""
 
 import argparse
 import json
@@ -81,9 +81,16 @@ def draw_chart(args: argparse.Namespace) -> int:
 
 
 def time_loop(args: argparse.Namespace) -> int:
-    from bench import loop  # The only command that imports Hotloop into this process.
+    from bench import loop  # `run` keeps Hotloop out of this process.
 
     print(loop.markdown(args.steps, args.repeats))
+    return 0
+
+
+def time_overhead(args: argparse.Namespace) -> int:
+    from bench import overhead
+
+    print(overhead.markdown(args.repeats, args.idle_seconds))
     return 0
 
 
@@ -157,12 +164,20 @@ def _add_loop(commands: Any) -> None:
     parser.add_argument("--repeats", type=_positive, default=3, help="default: %(default)s")
 
 
+def _add_overhead(commands: Any) -> None:
+    parser = commands.add_parser("overhead", help="time the import, an idle engine and a crash")
+    parser.set_defaults(command=time_overhead)
+    parser.add_argument("--repeats", type=_positive, default=3, help="default: %(default)s")
+    parser.add_argument("--idle-seconds", type=_positive, default=5, help="default: %(default)s")
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench")
     commands = parser.add_subparsers(required=True)
     _add_run(commands)
     _add_readers(commands)
     _add_loop(commands)
+    _add_overhead(commands)
     args = parser.parse_args(argv)
     try:
         return args.command(args)

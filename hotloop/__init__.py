@@ -8,9 +8,17 @@ from hotloop.client.io_processors import IOProcessor
 from hotloop.client.llm import LLM
 from hotloop.client.llm_engine import LLMEngine
 from hotloop.client.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from hotloop.client.pooling.outputs import ClassificationOutput, ClassificationRequestOutput, EmbeddingOutput, EmbeddingRequestOutput, PoolingOutput, PoolingRequestOutput, ScoringOutput, ScoringRequestOutput
+from hotloop.client.pooling.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from hotloop.client.pooling.params import PoolingParams
-from hotloop.protocol.pooling import PoolerConfig
 from hotloop.client.prompts import PromptType, TextPrompt, TokensPrompt
 from hotloop.client.telemetry.loggers import StatLogger
 from hotloop.client.telemetry.metrics import Counter, Gauge, Histogram, Metric
@@ -34,6 +42,7 @@ from hotloop.protocol.grammar import StructuredOutputsParams
 from hotloop.protocol.lora import LoRARequest
 from hotloop.protocol.messages import EngineStats
 from hotloop.protocol.params import RequestOutputKind, SamplingParams
+from hotloop.protocol.pooling import PoolerConfig
 from hotloop.protocol.transfer import KVConnector, KVShard, KVTransferConfig
 
 __version__ = "0.1.0"
@@ -44,23 +53,17 @@ AsyncLLMEngine = AsyncLLM
 
 __all__ = [
     "LLM",
-    "ClassificationOutput",
-    "ClassificationRequestOutput",
-    "EmbeddingOutput",
-    "EmbeddingRequestOutput",
-    "PoolingOutput",
-    "PoolingRequestOutput",
-    "ScoringOutput",
-    "ScoringRequestOutput",
-    "PoolingParams",
-    "PoolerConfig",
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
     "CheckpointError",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "ConfigError",
     "Counter",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "EngineDeadError",
     "EngineStats",
@@ -79,6 +82,10 @@ __all__ = [
     "LoRARequest",
     "Logprob",
     "Metric",
+    "PoolerConfig",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "ProfilerConfig",
     "PromptType",
     "ProtocolError",
@@ -87,6 +94,8 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "SpeculativeConfig",
     "StatLogger",
     "StructuredOutputsParams",

@@ -118,6 +118,20 @@ def wait_until(condition, seconds):
     return result
 
 
+def assert_at_rest(*processes):
+    """There comes a tenth of a second in which no thread spins and no main thread even wakes."""
+
+    def is_at_rest():
+        wakes = [process.num_ctx_switches() for process in processes]
+        time.sleep(0.1)
+        with contextlib.suppress(psutil.NoSuchProcess):  # a thread has just ended
+            threads = [psutil.Process(one.id) for each in processes for one in each.threads()]
+            is_asleep = all(thread.status() == psutil.STATUS_SLEEPING for thread in threads)
+            return is_asleep and wakes == [process.num_ctx_switches() for process in processes]
+
+    wait_until(is_at_rest, 30)
+
+
 def freeze(process):
     """The signal takes effect only once one thread has run, and until then the others answer."""
     process.suspend()

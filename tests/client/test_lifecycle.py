@@ -42,6 +42,8 @@ from tests.client.support import (
 )
 
 IDS_ONLY = {"device": "cpu", "skip_tokenizer_init": True}
+NO_RESCUE = {"max_restarts": 0, "hang_timeout": 3600}
+"""No timeout ends a wait, so only noticing the death can."""
 both_transports = pytest.mark.parametrize("multiprocess", [True, False], ids=["process", "thread"])
 
 
@@ -61,14 +63,15 @@ def resources():
     return me.children(recursive=True), me.num_fds(), me.num_threads()
 
 
-def test_import_is_quick_and_loads_nothing_heavy():
+def test_import_loads_only_the_few_libraries_that_every_client_needs():
+    """`python -m bench overhead` times it."""
     code = (
-        "import sys, time; began = time.process_time(); import hotloop\n"
-        "print(time.process_time() - began, *{'torch', 'transformers'} & sys.modules.keys())"
+        "import sys, importlib.metadata; before = set(sys.modules); import hotloop\n"
+        "installed = importlib.metadata.packages_distributions()\n"
+        "print(*installed.keys() & (sys.modules.keys() - before))"
     )
-    runs = [python("-c", code).stdout.split() for _ in range(3)]
-    assert [each[1:] for each in runs] == [[]] * 3
-    assert min(float(each[0]) for each in runs) < 0.5
+    loaded = set(python("-c", code).stdout.split())
+    assert loaded - {"hotloop", "typing_extensions"} == {"msgspec", "numpy", "tqdm", "zmq"}
 
 
 def test_a_script_without_a_main_guard_runs_once_and_never_imports_torch(tiny_chat, tmp_path):
@@ -144,7 +147,6 @@ def test_the_core_exits_when_its_parent_is_killed(tiny_llama, moment):
 
 def test_a_forked_child_neither_uses_nor_stops_nor_holds_the_engine(tiny_llama):
     body = """
-import time
 from hotloop import EngineDeadError
 if not os.fork():
     try:
@@ -160,9 +162,10 @@ if not os.fork():
     os.close(release)
     os.read(hold, 1)
     os._exit(0)
-began = time.monotonic()
+supervisor = llm._session.transport.owned
+core = supervisor._replicas[0].core.process
 llm.shutdown()
-print(time.monotonic() - began < 5)
+print(core.poll() is not None and supervisor._ended.is_set())
 """
     result = python("-c", script(tiny_llama, body, **IDS_ONLY))
     refusal, *rest = result.stdout.splitlines()
@@ -215,12 +218,10 @@ def test_eight_engines_run_at_once(tiny_llama):
 
 
 def test_with_no_restarts_a_killed_core_wakes_a_blocked_call(tiny_llama):
-    with LLM(tiny_llama, max_restarts=0, **IDS_ONLY, **LONG_CONTEXT) as llm:
+    with LLM(tiny_llama, **NO_RESCUE, **IDS_ONLY, **LONG_CONTEXT) as llm:
         threading.Timer(0.3, core_of(llm).kill).start()
-        began = time.monotonic()
         with pytest.raises(EngineDeadError, match="signal 9"):
             llm.generate([5], endless())
-        assert time.monotonic() - began < 3
         with pytest.raises(EngineDeadError, match="signal 9"):
             llm.get_stats()
 
@@ -235,9 +236,9 @@ def test_with_no_restarts_a_killed_core_wakes_every_stream_and_call(tiny_llama):
         call = asyncio.gather(engine.get_stats(), return_exceptions=True)
         await asyncio.sleep(0.1)
         core.kill()
-        return await asyncio.wait_for(streams, 3) + await asyncio.wait_for(call, 3)
+        return await streams + await call
 
-    with AsyncLLM(EngineArgs(tiny_llama, max_restarts=0, **IDS_ONLY, **LONG_CONTEXT)) as engine:
+    with AsyncLLM(EngineArgs(tiny_llama, **NO_RESCUE, **IDS_ONLY, **LONG_CONTEXT)) as engine:
         errors = run(wait_for_death(engine), uvloop.run)
         assert [type(error) for error in errors] == [EngineDeadError] * 9
         with pytest.raises(EngineDeadError):

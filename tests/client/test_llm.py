@@ -19,7 +19,7 @@ from hotloop import (
     RequestFailedError,
     SamplingParams,
 )
-from tests.client.support import assert_idle, core_of, greedy
+from tests.client.support import assert_at_rest, assert_idle, core_of, greedy
 from tests.support.checkpoints import EOS, VOCAB
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -278,13 +278,9 @@ def test_calls_from_several_threads_get_their_own_results(llm):
     assert [tokens(each)[0] for each in results] == tokens(llm.generate(prompts, greedy()))
 
 
-def test_an_idle_engine_uses_under_one_percent_of_a_core(llm):
+def test_an_idle_core_blocks(llm):
     llm.generate("hello", greedy())
-    time.sleep(0.2)
-    core = core_of(llm)
-    before = sum(core.cpu_times()[:2]) + time.process_time()
-    time.sleep(3)
-    assert sum(core.cpu_times()[:2]) + time.process_time() - before < 0.03
+    assert_at_rest(core_of(llm))
 
 
 def test_a_model_and_a_template_may_be_named_from_the_home_folder(tiny_chat, tmp_path, monkeypatch):

@@ -4,7 +4,6 @@ import json
 import random
 import shutil
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -163,14 +162,13 @@ def test_ids_beyond_the_vocabulary_add_no_text(tokenizers):
         assert Detokenizer(tokenizer.plain_pieces, [padding]).push(mixed) == "red 🦩"
 
 
-def test_detokenizing_takes_linear_time_even_for_bytes_that_never_make_a_character():
+def test_bytes_that_never_make_a_character_are_not_hoarded():
+    """Decoding them all again at every token would take quadratic time."""
     tokenizer = Tokenizer(sentencepiece_tokenizer())
     stray = tokenizer.pretrained.convert_tokens_to_ids("<0xF0>")
     detokenizer = Detokenizer(tokenizer.plain_pieces)
-    began = time.process_time()
-    length = sum(len(detokenizer.push([stray])) for _ in range(200_000))
-    assert length == 199_999
-    assert time.process_time() - began < 3
+    assert [detokenizer.push([stray]) for _ in range(1000)] == ["", *"\ufffd" * 999]
+    assert detokenizer._held == b"\xf0"
 
 
 @pytest.mark.parametrize("include", [False, True])

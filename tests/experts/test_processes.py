@@ -3,13 +3,12 @@
 import asyncio
 import re
 import signal
-import time
 
 import httpx
 import pytest
 
 from hotloop import LLM, AsyncLLM, EngineArgs, RequestFailedError, SamplingParams
-from tests.client.support import collect, core_of, has_exited, supervisor_of
+from tests.client.support import assert_at_rest, collect, core_of, has_exited, supervisor_of
 from tests.client.support import run as run_loop
 from tests.engine.support import start
 from tests.experts.support import (
@@ -66,11 +65,7 @@ async def streams_across(engine, action, expected):
 
 def test_two_replicas_give_one_ranks_tokens_and_then_use_no_cpu(llm, alone):
     assert_same(run(llm), alone)
-    cores = [core_of(llm, replica) for replica in (0, 1)]
-    time.sleep(0.1)
-    before = sum(sum(core.cpu_times()[:2]) for core in cores)
-    time.sleep(0.7)
-    assert sum(sum(core.cpu_times()[:2]) for core in cores) - before < 0.05
+    assert_at_rest(core_of(llm, 0), core_of(llm, 1))
     for index in range(2):  # each replica in turn has to wake the other
         assert_same(results(llm.generate(PROMPTS[index], sampled()[index])), alone[index:][:1])
 

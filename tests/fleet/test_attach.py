@@ -6,7 +6,6 @@ import shutil
 import signal
 import socket
 import stat
-import time
 from pathlib import Path
 
 import psutil
@@ -22,6 +21,7 @@ from hotloop.protocol.messages import PROTOCOL_VERSION, Failure, Hello
 from hotloop.protocol.supervision import Place, Relayed, ToClient, Wanted
 from tests.client.support import (
     LONG_CONTEXT,
+    assert_at_rest,
     assert_idle,
     collect,
     drain,
@@ -213,17 +213,11 @@ def test_an_engine_that_is_slow_to_stop_leaves_its_successors_socket(folder, mon
         assert (folder / "handed-over").is_socket()
 
 
-def test_an_idle_engine_with_a_client_uses_under_one_percent_of_a_core(ipc):
-    def used():
-        return sum(sum(each.cpu_times()[:2]) for each in (engine, *engine.children()))
-
+def test_an_idle_engine_with_a_client_blocks(ipc):
     engine = psutil.Process(ipc[0].pid)
     with LLM.connect(ipc[1]) as llm:
         llm.generate("red", greedy())
-        time.sleep(0.2)
-        before = used()
-        time.sleep(4)
-        assert used() - before < 0.04
+        assert_at_rest(engine, *engine.children())
 
 
 def test_clients_over_tcp_resume_after_a_crash(tcp):

@@ -19,7 +19,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         route, _, target = self.path.partition("?")
         with contextlib.suppress(OSError):
             if route == "/drip":
-                for byte in b"HTTP/1.0 200 OK\r\nSlow: " + b"z" * 200:
+                for byte in b"HTTP/1.0 200 OK\r\nSlow: " + b"z" * 60_000:  # 20 minutes of it
                     self.wfile.write(bytes([byte]))
                     time.sleep(0.02)
                 return
@@ -82,9 +82,7 @@ def test_redirects_are_checked_like_the_first_url(tmp_path):
 
 def test_a_server_that_drips_meets_the_deadline():
     with hosting() as server, pytest.raises(InvalidRequestError, match="took over"):
-        began = time.monotonic()
         read(f"http://{server.host}/drip", 0.2, allowed_media_domains=[server.host])
-    assert time.monotonic() - began < 3
 
 
 def test_only_regular_files_under_the_folder_are_read(tmp_path):

@@ -2,7 +2,6 @@
 
 import re
 import socket
-import time
 
 import psutil
 import pytest
@@ -14,7 +13,7 @@ from hotloop.client.control import tensors
 from hotloop.protocol.errors import EngineUnavailableError, InvalidRequestError, WeightUpdateError
 from hotloop.worker.live.group import Group
 from hotloop.worker.live.sender import WeightSender
-from tests.client.support import core_of, drain, python
+from tests.client.support import assert_at_rest, core_of, drain, python
 from tests.engine.support import assert_greedy, generate, random_ids, start
 from tests.live.support import PROMPT, assert_serves, greedy, trained
 from tests.support.checkpoints import save_tiny
@@ -70,10 +69,7 @@ def test_pause_resume_resume_on_two_replicas_with_one_busy(pair, old, mode):
     pair.pause_generation(mode)
     assert pair.is_paused()
     if mode == "keep":
-        cores = [psutil.Process(core_of(pair, replica).pid) for replica in (0, 1)]
-        before = sum(core.cpu_times().user for core in cores)
-        time.sleep(0.5)
-        assert sum(core.cpu_times().user for core in cores) - before < 0.05
+        assert_at_rest(core_of(pair, 0), core_of(pair, 1))
     else:
         assert pair.get_stats().num_running == 0
     pair.resume_generation()
