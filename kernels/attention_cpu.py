@@ -1,6 +1,8 @@
-"""float32 attention of single tokens on a CPU. It reads the cache in place, without a copy."""
+"""float32 attention of single tokens on a CPU. It reads the cache in place, unless keys are few."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hotloop.kernels import few_cpu
 from hotloop.kernels.attention_torch import PaddedBatch, pad_batches
 from hotloop.kernels.attention_work import Entries, HeadLayout
 
 _MOST_PAIRS = 1 << 21
 """Of a head and a key, in one step. Each takes 28 bytes, even if requests share their keys."""
+_MOST_GATHERED = 1 << 18
+"""Keys times query channels. With more, numpy's BLAS starts threads that compete with torch's."""
 
 # torch warns once that these tensors are in beta, and unchecked, which is nothing for our users.
 with warnings.catch_warnings(action="ignore"):
@@ -43,12 +48,20 @@ def suits(entries: Entries, layout: HeadLayout) -> np.ndarray:
     return is_single & (pairs <= _MOST_PAIRS)
 
 
-def sparse_batches(
+def attend_singles(
     entries: Entries, table: Tensor, positions: Tensor, layout: HeadLayout
-) -> list[SparseBatch]:
-    """Each entry has one token. Only the softmax sees padding, so lengths may differ widely."""
-    padded = pad_batches(entries, table, positions, layout, classes=0.25)
-    return [_without_padding(batch, layout) for batch in padded]
+) -> list[Callable[[Tensor, Tensor, Tensor, float, float], None]]:
+    """The calls that each layer makes, with the first arguments of `attend_triton`.
+
+    Each entry has one token. In place, only the softmax sees padding, so lengths may differ widely.
+    """
+    most_gathered = _MOST_GATHERED // (layout.heads * layout.size)
+    return [
+        partial(_attend_gathered, int(batch.tokens), batch.vectors.numpy())
+        if len(batch.tokens) == 1 and batch.mask.numel() <= most_gathered
+        else partial(_attend_in_place, _without_padding(batch, layout))
+        for batch in pad_batches(entries, table, positions, layout, classes=0.25)
+    ]
 
 
 def _without_padding(batch: PaddedBatch, layout: HeadLayout) -> SparseBatch:
@@ -62,10 +75,33 @@ def _without_padding(batch: PaddedBatch, layout: HeadLayout) -> SparseBatch:
     return SparseBatch(batch.tokens[:, 0], row_starts, keys, values, places, scores)
 
 
-def attend_cpu(
-    queries: Tensor, cache: Tensor, out: Tensor, batch: SparseBatch, scale: float, cap: float
+@few_cpu.quietly
+def _attend_gathered(
+    token: int,
+    vectors: np.ndarray,
+    queries: Tensor,
+    cache: Tensor,
+    out: Tensor,
+    scale: float,
+    cap: float,
 ) -> None:
-    """The arguments are those of `attend_triton`."""
+    """For a `PaddedBatch` of one, whose few keys take less time to copy than torch's calls do."""
+    pool = cache.numpy()
+    _, _, kv_heads, _, size = pool.shape
+    gathered = pool.reshape(-1, size).take(vectors, 0).reshape(2, kv_heads, -1, size)
+    scores = queries.numpy()[token].reshape(kv_heads, -1, size) @ gathered[0].mT
+    scores *= scale
+    if cap:
+        scores = np.tanh(scores / cap) * cap
+    scores -= np.maximum.reduce(scores, 2, keepdims=True)
+    weights = np.exp(scores, scores)
+    weights /= np.add.reduce(weights, 2, keepdims=True)
+    np.matmul(weights, gathered[1], out.numpy()[token].reshape(kv_heads, -1, size))
+
+
+def _attend_in_place(
+    batch: SparseBatch, queries: Tensor, cache: Tensor, out: Tensor, scale: float, cap: float
+) -> None:
     vectors = cache.view(-1, cache.shape[4])
     q = queries.index_select(0, batch.tokens).flatten(0, 1)
     pairs = torch.sparse_csr_tensor(

@@ -31,6 +31,8 @@ def pad_batches(
 
     classes: how many batches the lengths between one power of two and the next are sorted into.
     """
+    if not len(entries.rows):
+        return []
     lengths = layout.keys_read(entries)
     doublings = np.log2(lengths.clip(min=64) / 32)
     kinds = np.ceil(np.log2(entries.counts)) * 100 + np.ceil(classes * doublings)

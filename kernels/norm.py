@@ -27,7 +27,7 @@ def add_norm_torch(stream: Stream, norm: Norm | None, quantize: bool) -> Rows:
             added = torch.rms_norm(added.float(), added.shape[1:], after.factor, after.eps)
         stream.values.copy_(stream.values + added)
     if norm and norm.bias is None and not quantize and few_cpu.suits(stream.values):
-        return Rows(few_cpu.rms_norm(stream.values, norm))
+        return Rows(_rms_norm_few(stream.values, norm))
     x = stream.values.float()
     if norm and norm.bias is not None:
         x = F.layer_norm(x, x.shape[1:], norm.factor, norm.bias.float(), norm.eps)
@@ -37,6 +37,11 @@ def add_norm_torch(stream: Stream, norm: Norm | None, quantize: bool) -> Rows:
         return Rows(x.to(stream.values.dtype))
     scales = (x.abs().amax(1) / FP8_MAX).clamp_(min=_SMALLEST_SCALE)
     return Rows((x / scales[:, None]).clamp_(-FP8_MAX, FP8_MAX).to(FP8), scales)
+
+
+@few_cpu.quietly
+def _rms_norm_few(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    return torch.from_numpy(few_cpu.RMSNorm.of(norm)(x.numpy()))
 
 
 def add_norm_triton(stream: Stream, norm: Norm | None, quantize: bool) -> Rows:

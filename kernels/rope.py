@@ -80,6 +80,7 @@ def _normalize_heads(x: Tensor, num_queries: int, query_norm: Norm, key_norm: No
     x[:, num_queries:] *= key_norm.factor
 
 
+@few_cpu.quietly
 def _rope_and_cache_few(
     heads: Tensor, cache: Tensor | None, positions: Tensor, slots: Tensor, transform: HeadTransform
 ) -> None:
@@ -88,9 +89,10 @@ def _rope_and_cache_few(
     count = heads.shape[1] - cache.shape[2]
     if query_norm and key_norm:
         _normalize_heads(heads[:, :count], count - cache.shape[2], query_norm, key_norm)
+    x = heads.numpy()
     if cos_sin is not None:
-        few_cpu.rotate(heads, count, cos_sin, positions)
-    few_cpu.write_cache(heads, cache, slots)
+        few_cpu.Rotation.at(cos_sin, positions)(x[:, :count])
+    few_cpu.CacheWrite.at(slots, cache.shape[3])(x, cache.numpy())
 
 
 def rope_and_cache_triton(

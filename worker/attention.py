@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from hotloop.kernels.attention import attend_triton
-from hotloop.kernels.attention_cpu import attend_cpu, sparse_batches, suits
+from hotloop.kernels.attention_cpu import attend_singles, suits
 from hotloop.kernels.attention_torch import attend_torch, pad_batches
 from hotloop.kernels.attention_work import Entries, HeadLayout, WorkPlanner
 from hotloop.protocol.config import EngineConfig
@@ -62,12 +62,13 @@ class TorchAttention:
         entries, table, layout = self._entries, self._block_table, self._layout
         in_place = suits(entries, layout) & table.is_cpu
         gathered = pad_batches(entries.take(~in_place), table, positions, layout)
-        sparse = sparse_batches(entries.take(in_place), table, positions, layout)
+        singles = attend_singles(entries.take(in_place), table, positions, layout)
 
         def attend(queries: Tensor, cache: Tensor, out: Tensor, scale: float, cap: float) -> None:
-            attend_torch(queries, cache, out, gathered, scale, cap)
-            for batch in sparse:
-                attend_cpu(queries, cache, out, batch, scale, cap)
+            if gathered:
+                attend_torch(queries, cache, out, gathered, scale, cap)
+            for single in singles:
+                single(queries, cache, out, scale, cap)
 
         return attend
 

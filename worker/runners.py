@@ -1,7 +1,7 @@
 """Puts a runner and its addons together from the features that are switched on."""
 
 from hotloop.protocol.config import EngineConfig
-from hotloop.worker import packing
+from hotloop.worker import packing, shortcut
 from hotloop.worker.addon import Addon
 from hotloop.worker.arena import Arenas
 from hotloop.worker.connectors.transfers import Transfers
@@ -42,4 +42,6 @@ def make_addons(runner: Runner, extension: Extension) -> list[Addon]:
         addons.append(ExpertParallel(runner, extension))
     if packing.suits(config):
         addons.append(packing.Packing(runner))
+    if shortcut.suits(runner):
+        addons.append(shortcut.Shortcut(runner))
     return addons

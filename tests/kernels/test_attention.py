@@ -6,7 +6,7 @@ import torch
 
 from hotloop.kernels import runtime
 from hotloop.kernels.attention import attend_triton
-from hotloop.kernels.attention_cpu import attend_cpu, sparse_batches, suits
+from hotloop.kernels.attention_cpu import attend_singles, suits
 from hotloop.kernels.attention_torch import attend_torch, pad_batches
 from hotloop.kernels.attention_work import Entries, HeadLayout, WorkPlanner
 from hotloop.kernels.operands import FP8, Norm
@@ -162,12 +162,13 @@ def test_attention_that_is_not_causal_matches_torch(requests, keys):
 @pytest.mark.skipif(ON_GPU, reason="it runs only on a CPU")
 @pytest.mark.parametrize("cap", [0.0, 0.7])
 @pytest.mark.parametrize("options", [{}, {"window": 37}, {"causal": False, "keys": 300}])
-def test_single_tokens_on_a_cpu_match_the_definition(options, cap):
+@pytest.mark.parametrize("lengths", [(0, 70, 15, 900, 16), (0,), (70,), (2000,)], ids=str)
+def test_single_tokens_on_a_cpu_match_the_definition(lengths, options, cap):
     layout = HeadLayout(6, 2, 24, 16, torch.float32, torch.float32, **options)
-    step = Step([(0, 1), (70, 1), (15, 1), (900, 1), (16, 1)], layout, cap)
+    step = Step([(length, 1) for length in lengths], layout, cap)
     out = step.blank()
-    for batch in sparse_batches(step.entries, step.table, step.positions, layout):
-        attend_cpu(step.queries, step.cache, out, batch, 0.2, cap)
+    for attend in attend_singles(step.entries, step.table, step.positions, layout):
+        attend(step.queries, step.cache, out, 0.2, cap)
     assert_near(out, step.by_definition(), TOLERANCE[torch.float32])
 
 
