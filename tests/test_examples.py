@@ -26,7 +26,7 @@ ARGUMENTS = {
     "transcribe": [ROOT / "tests" / "speech" / "morning.ogg"],
 }
 NEEDS = {"images": "PIL", "lora": "peft", "transcribe": "av"}
-QUICK = ("batch", "chat", "stream")
+QUICK = ("stream",)
 
 
 def test_no_example_is_left_out():

@@ -100,7 +100,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel, source):
     assert packed == expected | {"hotloop/py.typed"}
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git_url"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git_url", marks=pytest.mark.slow)])
 def test_an_installed_copy_generates_text(origin, request, model_and_text, tmp_path):
     model, text = model_and_text
     commands, site = new_environment(tmp_path / "environment")

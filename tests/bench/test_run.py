@@ -47,6 +47,7 @@ def installed_byte_code(monkeypatch):
     monkeypatch.setenv("PYTHONPYCACHEPREFIX", "")
 
 
+@pytest.mark.slow
 def test_the_server_is_measured_over_http(tiny_llama, tmp_path):
     run = Run(Shape.load(tiny_llama), CPU, "", 1, tmp_path / "results.jsonl", None, None)
     run.out.touch()

@@ -18,6 +18,7 @@ def soak(*flags):
     return run.stdout
 
 
+@pytest.mark.slow
 def test_a_short_soak_loses_nothing():
     figures = soak("--requests", 100, "--rounds", 1, "--outages", 0, "--frontends", 1)
     assert "100 requests ended as they should" in figures

@@ -84,6 +84,7 @@ def test_chat_remembers_the_conversation(reciter, capsys, monkeypatch):
     assert capsys.readouterr().out == "red green blue\n🦩 today\n"
 
 
+@pytest.mark.slow
 def test_a_quick_chat_with_a_real_model_equals_transformers():
     question = "What is the capital of France?"
     options = ["--device", "cpu", "--temperature", "0", "--max-tokens", "12"]

@@ -205,6 +205,7 @@ def test_an_in_process_engine_leaves_no_thread_or_descriptor(tiny_llama):
     assert counts() == counts()
 
 
+@pytest.mark.slow
 def test_eight_engines_run_at_once(tiny_llama):
     before = psutil.Process().children()
     with ThreadPoolExecutor(8) as pool:

@@ -89,6 +89,7 @@ def test_prompt_logprobs_of_8000_tokens_equal_transformers(tmp_path):
     assert_greedy(load_reference(model), outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
 def test_prompt_logprobs_of_8000_tokens_take_bounded_memory(tmp_path, monkeypatch):
     # Left alone, glibc keeps anything from none to all of a step's freed slices, by chance.

@@ -116,6 +116,7 @@ def test_ngram_drafts_leave_the_output_unchanged(model, plain, adaptive):
 
 
 @pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the real thing")
+@pytest.mark.slow
 def test_the_triton_path_verifies_from_graphs(model):
     params = [
         asking(9, allowed_token_ids=[68, 69, 70], bad_words=["bb"], frequency_penalty=0.4),

@@ -43,7 +43,7 @@ def assert_gone(processes):
     wait_until(lambda: all(map(has_exited, processes)), 10)
 
 
-@pytest.mark.parametrize("how", SIGNALS, ids=str)
+@pytest.mark.parametrize("how", [SIGNALS[0], pytest.param(SIGNALS[1], marks=pytest.mark.slow)])
 def test_seeded_streams_resume_unchanged_after_a_rank_is_lost(supervised, expected, how):
     engine, ranks = supervised.llm_engine, ranks_under(core_of(supervised))
     for index, (prompt, params) in enumerate(zip(*traffic(max_tokens=200), strict=True)):
@@ -100,6 +100,7 @@ def test_a_rank_that_is_lost_during_start_up_fails_the_start(tiny_llama, how):
     assert_gone(ranks)
 
 
+@pytest.mark.slow
 def test_without_a_supervisor_an_idle_engine_dies_promptly_with_its_rank(tiny_llama):
     with start(tiny_llama, distributed_executor_backend="mp") as llm:
         (info,) = llm.collective_rpc("get_worker_info")

@@ -11,14 +11,9 @@ from tests.executors.support import ranks_under, tokens_of
 from tests.support.checkpoints import GPT2, SMOLLM
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "tensor", "stages"),
-    [
-        (GPT2, 2, 1),
-        pytest.param(SMOLLM, 3, 1, marks=pytest.mark.slow),
-        pytest.param(SMOLLM, 1, 2, marks=pytest.mark.slow),
-        pytest.param(GPT2, 2, 2, marks=pytest.mark.slow),
-    ],
+    ("model", "tensor", "stages"), [(GPT2, 2, 1), (SMOLLM, 3, 1), (SMOLLM, 1, 2), (GPT2, 2, 2)]
 )
 def test_real_models(model, tensor, stages):
     with start(model) as llm:

@@ -220,6 +220,7 @@ def test_an_idle_engine_with_a_client_blocks(ipc):
         assert_at_rest(engine, *engine.children())
 
 
+@pytest.mark.slow
 def test_clients_over_tcp_resume_after_a_crash(tcp):
     params = SamplingParams(max_tokens=400, ignore_eos=True, seed=3)
     with LLM.connect(tcp.address, key=KEY) as first, LLM.connect(tcp.address, key=KEY) as second:

@@ -71,13 +71,15 @@ async def stream_all(engine, finished):
     return results, [logprob for each in logprobs for logprob in each]
 
 
-@pytest.mark.parametrize("replicas", [pytest.param(1, marks=pytest.mark.slow), 2])
-def test_ten_kills_under_32_seeded_streams_change_no_output(tiny_chat, replicas):
+@pytest.mark.parametrize(
+    ("replicas", "kills"), [(2, 3), *(pytest.param(n, 10, marks=pytest.mark.slow) for n in (1, 2))]
+)
+def test_kills_under_32_seeded_streams_change_no_output(tiny_chat, replicas, kills):
     async def disturbed(engine):
         finished = []
         streams = asyncio.ensure_future(stream_all(engine, finished))
         seats = engine._session._dispatcher.seats
-        for kill in range(10):
+        for kill in range(kills):
             await until(lambda: any(seat.sent for seat in seats))
             replica = max(range(replicas), key=lambda each: len(seats[each].sent))
             held = [sample for _, sample in seats[replica].sent.values()]
@@ -202,7 +204,11 @@ def rewrite_config(folder):
 
 
 @pytest.mark.parametrize(
-    ("change", "named"), [(rewrite_weights, "model.safetensors"), (rewrite_config, "rope")]
+    ("change", "named"),
+    [
+        (rewrite_weights, "model.safetensors"),
+        pytest.param(rewrite_config, "rope", marks=pytest.mark.slow),
+    ],
 )
 def test_a_checkpoint_that_changed_is_never_served(tiny_llama, tmp_path, change, named):
     folder = Path(shutil.copytree(tiny_llama, tmp_path / "model"))

@@ -56,6 +56,7 @@ def adapters_of(llm):
     return [[each.lora_int_id for each in one.loaded] for one in llm._results(lora.ListLoRAs())]
 
 
+@pytest.mark.slow
 def test_pause_resume_resume_with_one_replica_busy(llm, clients):
     async def scenario(first, second):
         stream = first.generate([5], endless(), "busy")
@@ -157,6 +158,7 @@ def test_only_one_replica_saves(llm, tmp_path):
     assert list(Path(tmp_path, "saved").glob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_replica_that_fails_a_reload_is_restarted_with_the_new_weights(llm, tmp_path):
     (model := variant(5)).save_pretrained(tmp_path)
     before = generations(llm)

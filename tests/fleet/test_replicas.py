@@ -91,6 +91,7 @@ def test_control_calls_reach_every_replica(llm):
     assert len({path for path in llm.stop_profile() if Path(path).exists()}) == 2
 
 
+@pytest.mark.slow
 def test_a_killer_fails_alone_while_another_client_carries_on(llm, other):
     params = SamplingParams(max_tokens=200, ignore_eos=True, seed=1, n=4)
     (expected,) = tokens(other.generate([5, 6], params))
@@ -118,6 +119,7 @@ def test_one_replica_carries_on_when_the_other_cannot_be_restored(llm):
         llm.generate([5])
 
 
+@pytest.mark.slow
 def test_replicas_agree_on_a_context_and_one_that_no_longer_fits_it_is_lost(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     (folder / "blocks-1").write_text("8")

@@ -88,6 +88,7 @@ def test_code_is_not_run_again_and_the_weights_that_it_changed_are_known_to_be_g
     assert_serves(llm, model)
 
 
+@pytest.mark.slow
 def test_a_folder_overwritten_since_its_reload_is_served_only_after_the_next(llm):
     llm.reload_weights()
     (model := variant(3)).save_pretrained(llm.config.model.folder)

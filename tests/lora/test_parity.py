@@ -89,6 +89,7 @@ def test_on_an_fp8_base_an_adapter_is_as_near_to_peft_as_the_base_is(shelf):
     assert error(outputs[0], adapter) < 2 * error(outputs[1], None) < error(outputs[0], None) / 2
 
 
+@pytest.mark.slow
 def test_smollm_equals_peft(tmp_path):
     shelf = Shelf(SMOLLM, tmp_path)
     adapter = shelf.save(spread=0.03, r=8)

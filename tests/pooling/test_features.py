@@ -19,6 +19,7 @@ TYPED = {"prompt_token_ids": [5, 6, 7], "token_type_ids": [0, 1, 1]}
 
 
 @pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the real thing")
+@pytest.mark.slow
 def test_an_encoder_replays_graphs_on_the_triton_path(classifier):
     folder, model = classifier
     with triton_path((2, 16)) as graphs, start(folder, max_num_seqs=2) as llm:

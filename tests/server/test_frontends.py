@@ -146,6 +146,7 @@ def test_frontends_die_with_their_parent_and_their_requests_end(engine, tmp_path
         witness.wait_for_idle()
 
 
+@pytest.mark.slow
 def test_a_frontend_that_keeps_dying_ends_the_server(engine, tmp_path):
     attach, _ = engine
     with serving(tmp_path, None, *attach, *TWO, module="hotloop") as server:
@@ -159,6 +160,7 @@ def test_a_frontend_that_keeps_dying_ends_the_server(engine, tmp_path):
         assert "keeps ending, the last time by signal 9" in server.log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_idle_frontends_end_with_an_error_when_their_engine_does(chat_model, tmp_path):
     with (
         running_engine(tmp_path, chat_model) as (attach, process),

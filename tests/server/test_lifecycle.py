@@ -152,6 +152,7 @@ def test_a_stream_survives_a_crash_and_a_lost_engine_ends_the_server(chat_model,
         assert "signal 9" in server.log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_server_is_ready_while_it_has_one_replica_left(chat_model, tmp_path):
     flags = ("--data-parallel-size", 2, "--max-restarts", 0, "--health-timeout", 2)
     with serving(tmp_path, chat_model, *flags) as server:

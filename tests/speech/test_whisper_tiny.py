@@ -69,6 +69,7 @@ def test_the_tokens_are_those_of_transformers():
         assert [each.segments[0].is_cut for each in (whole, cut)] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_long_stereo_mp3_loses_and_doubles_no_word(server, long_talk):
     file, said, starts = long_talk
     create = server.sdk.audio.transcriptions.create
@@ -203,6 +204,7 @@ def test_a_fine_tuned_checkpoint_keeps_its_language_and_task(saved, tmp_path):
         assert asked.language == "de" and SAID["german"].startswith(asked.text)
 
 
+@pytest.mark.slow
 def test_a_server_without_the_extra_says_so_as_it_starts(server, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['python_multipart'] = None")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -217,6 +217,7 @@ def test_spaces_and_bytes_are_spelled_right_with_sentencepiece(tiny_writer, tmp_
     assert {output.text for output in outputs} == {" red blue", " red 😀"}
 
 
+@pytest.mark.slow
 def test_a_real_model_answers_within_the_structure():
     person = {
         "type": "object",
