@@ -38,6 +38,11 @@ class ServedEngine(AsyncLLM):
             )
         return self._tokenizer
 
+    def name_in_traces(self, name: str) -> None:
+        """A frontend that attached may serve the model under a name of its own."""
+        if self._session.tracer:
+            self._session.tracer.model_name = name
+
     def check_alive(self) -> None:
         """From now on, the running loop hears of the engine's end even while it has no requests."""
         self._driver.attach()

@@ -57,6 +57,7 @@ class Service:
             settings.default_chat_template_kwargs or {},
         )
         self.catalog = Catalog(engine, settings.served_model_name)
+        engine.name_in_traces(self.catalog.names[0])
         own = engine.config.model.sampling_defaults if settings.generation_config == "auto" else {}
         self._defaults = own | (settings.override_generation_config or {})
         self._parser = Parser()

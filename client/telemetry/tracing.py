@@ -35,7 +35,7 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("hotloop")
         self._propagator, self._root = TraceContextTextMapPropagator(), context.Context()
-        self._trace, self._model_name = trace, model_name
+        self._trace, self.model_name = trace, model_name
 
     def record(self, request: Request, error: Exception | None = None) -> None:
         """For a request that has just ended, or whose engine has."""
@@ -69,7 +69,7 @@ class Tracer:
         yield "request.max_tokens", params.max_tokens
         yield "request.temperature", params.temperature
         yield "request.top_p", params.top_p
-        yield "response.model", self._model_name
+        yield "response.model", self.model_name
         yield "response.finish_reasons", [sample.finish_reason or "error" for sample in samples]
         yield "usage.prompt_tokens", len(request.prompt.token_ids)
         yield "usage.completion_tokens", sum(len(sample.token_ids) for sample in samples)

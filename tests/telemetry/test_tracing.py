@@ -12,6 +12,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as ser
 
 from hotloop import LLM, ConfigError, EngineArgs, EngineDeadError, LLMEngine, SamplingParams
 from tests.client.support import core_of, drain, endless
+from tests.fleet.support import engine_command
 from tests.server.support import CHAT, serving, user
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -123,6 +124,20 @@ def test_the_server_continues_a_callers_trace(tiny_chat, tmp_path):
     assert (span.trace_id.hex(), span.parent_span_id.hex()) == (TRACE, PARENT)
     assert attributes(span)["gen_ai.request.id"] == reply["id"]
     assert attributes(span)["gen_ai.usage.prompt_tokens"] == reply["usage"]["prompt_tokens"]
+
+
+@pytest.mark.slow
+def test_an_attached_server_traces_under_the_name_that_it_serves(tiny_chat, tmp_path):
+    spans, bind = [], ("--bind", f"ipc://{tmp_path}/e")
+    with (
+        grpc_collector(spans) as endpoint,
+        engine_command(tiny_chat, *bind, "--otlp-traces-endpoint", endpoint) as (_, address),
+        serving(tmp_path, None, "--connect", address, "--served-model-name", "nice") as server,
+    ):
+        assert server.ok(CHAT, messages=user("hello"), max_tokens=1)["model"] == "nice"
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    assert [attributes(span)["gen_ai.response.model"] for span in spans] == ["nice"]
 
 
 @pytest.mark.parametrize("endpoint", ["", "ftp://127.0.0.1", "127.0.0.1:port"])
