@@ -21,15 +21,22 @@ from hotloop.protocol.messages import WorkerOperation
 from hotloop.worker.addon import Addon
 from hotloop.worker.batch import Batch
 from hotloop.worker.models.base import CausalLM
+from hotloop.worker.models.granite import Granite
+from hotloop.worker.models.idefics3 import Idefics3
 from hotloop.worker.models.layers import Linear, Normalization
-from hotloop.worker.models.llama import Layer
+from hotloop.worker.models.llama import Layer, Llama, MiMo, Mistral, Qwen2, Qwen3
+from hotloop.worker.models.phi3 import Phi3
 from hotloop.worker.runner import Runner
+
+_FAMILIES = (Llama, Mistral, Qwen2, Qwen3, MiMo, Phi3, Granite, Idefics3)
+"""Exactly these. A subclass may change its layers in ways that the loop would not see."""
 
 
 def suits(runner: Runner) -> bool:
     config = runner.config
     is_plain = config.dtype == "float32" and config.kv_cache_dtype == "auto" and not config.lora
-    return is_plain and runner.device.type == "cpu" and not runtime.target_of(runner.device)
+    is_torch = runner.device.type == "cpu" and not runtime.target_of(runner.device)
+    return is_plain and is_torch and runner.ranks.size == 1
 
 
 class Shortcut(Addon):
@@ -54,15 +61,8 @@ class Shortcut(Addon):
 
 
 def _is_plain_llama(model: nn.Module) -> bool:
-    """Whole, unquantized, and with nothing applied from outside."""
-    if not isinstance(model, CausalLM) or type(model).forward is not CausalLM.forward:
-        return False
-    parts = [each for each in model.layers.modules() if isinstance(each, Linear)]
-    return (
-        len(model.stage) == model.shape.num_layers
-        and all(type(each) is Layer and each.source == each.index for each in model.layers)
-        and all(each.scales is None and "forward" not in vars(each) for each in parts)
-    )
+    products = (each for each in model.modules() if isinstance(each, Linear))
+    return type(model) in _FAMILIES and all(each.scales is None for each in products)
 
 
 class _Parts(NamedTuple):
@@ -79,9 +79,8 @@ class _Parts(NamedTuple):
 
     @classmethod
     def of(cls, layer: Any) -> "_Parts":
-        first, second, *heads = map(
-            _norm, (layer.attention_norm, layer.mlp_norm, *layer.head_norms)
-        )
+        first, second = _norm(layer.attention_norm), _norm(layer.mlp_norm)
+        heads = list(map(_norm, layer.head_norms))
         return cls(layer, first, layer.qkv, heads, layer.out, second, layer.gate_up, layer.down)
 
 
@@ -94,12 +93,13 @@ def _forward(model: CausalLM, layers: list[_Parts], batch: Batch) -> Tensor:
     """The same as `CausalLM.forward`."""
     if (tokens := len(batch.ids)) > few_cpu.MOST_TOKENS or batch.taps:
         return CausalLM.forward(model, batch)
-    caches = [(*each, each[1].numpy()) for each in map(batch.cache.layers.__getitem__, model.stage)]
+    layered = (batch.cache.layers[index] for index in model.stage)
+    caches = [(group, cache, cache.numpy()) for group, cache in layered]
     _, _, kv_heads, block_size, size = caches[0][1].shape
     writes = [CacheWrite.at(slots, block_size) for slots in batch.slots]
     rotate = Rotation.at(layers[0].layer.rotary.cos_sin, batch.positions)
     count, x = model.shape.heads, model.embed(batch).numpy()
-    attended = torch.empty(tokens, count * size)
+    attended = torch.from_numpy(np.empty((tokens, count * size), np.float32))
     for parts, (group, cache, pool) in zip(layers, caches, strict=True):
         layer, attention_norm, qkv, head_norms, out, mlp_norm, gate_up, down = parts
         heads = _product(torch.from_numpy(attention_norm(x)), qkv.operand).reshape(tokens, -1, size)
@@ -113,9 +113,8 @@ def _forward(model: CausalLM, layers: list[_Parts], batch: Batch) -> Tensor:
         x += _product(attended, out.operand)
         inner = few_cpu.swiglu(_product(torch.from_numpy(mlp_norm(x)), gate_up.operand))
         x += _product(torch.from_numpy(inner), down.operand)
-    return torch.from_numpy(
-        _norm(model.norm)(x if batch.wanted is None else x[batch.wanted.numpy()])
-    )
+    x = x if batch.wanted is None else x[batch.wanted.numpy()]
+    return torch.from_numpy(_norm(model.norm)(x))
 
 
 def _product(x: Tensor, weight: Weight) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 import pytest
 
-from hotloop.worker.models.llama import Layer
+from hotloop.worker.models import FAMILIES
+from hotloop.worker.models.llama import Layer, Llama
 from tests.engine.support import assert_greedy, generate, load_reference, random_ids, start
 from tests.support.checkpoints import save_tiny
 from tests.windows import support as windows
@@ -41,6 +42,19 @@ def test_what_it_cannot_compute_goes_through_the_modules(tiny_llama, calls, opti
         calls.clear()
         generate(llm, [[5]], 3)
     assert calls == [1] * 6
+
+
+def test_a_relative_of_llama_keeps_what_it_changed(tiny_llama, monkeypatch):
+    class WithGelu(Llama):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            for layer in self.layers:
+                layer.gate_up.gelu = True
+
+    monkeypatch.setitem(FAMILIES, "llama", WithGelu)
+    with start(tiny_llama) as llm:
+        outputs = generate(llm, [[5, 6]], logprobs=3)
+    assert_greedy(load_reference(tiny_llama, hidden_act="gelu_pytorch_tanh"), outputs)
 
 
 def test_a_callers_hook_sees_every_token(tiny_llama):
