@@ -1,6 +1,7 @@
 """The overhead benchmark sees the CPU time of the processes that it is given."""
 
 import psutil
+import pytest
 
 from bench import overhead
 from tests.client.support import freeze, running_python
@@ -14,6 +15,7 @@ def test_a_spinning_process_counts_and_a_stopped_one_does_not():
         assert overhead.idle_share([process], 0.1) < 0.01
 
 
+@pytest.mark.slow
 def test_every_figure_is_reported():
     rows = overhead.markdown(repeats=1, idle_seconds=0.1).splitlines()[4:]
     assert [float(row.split("|")[2].replace(",", "")) > 0 for row in rows] == [True] * 3

@@ -118,16 +118,19 @@ def wait_until(condition, seconds):
     return result
 
 
-def assert_at_rest(*processes):
-    """There comes a tenth of a second in which no thread spins and no main thread even wakes."""
+def assert_at_rest(*processes, thread_ids=()):
+    """There comes a tenth of a second in which no thread wakes, but gloo's, which always polls."""
+
+    def activity():
+        ids = [*thread_ids, *(thread.id for process in processes for thread in process.threads())]
+        threads = [each for each in map(psutil.Process, ids) if "gloo" not in each.name()]
+        return {(each.pid, each.status(), each.num_ctx_switches()) for each in threads}
 
     def is_at_rest():
-        wakes = [process.num_ctx_switches() for process in processes]
-        time.sleep(0.1)
         with contextlib.suppress(psutil.NoSuchProcess):  # a thread has just ended
-            threads = [psutil.Process(one.id) for each in processes for one in each.threads()]
-            is_asleep = all(thread.status() == psutil.STATUS_SLEEPING for thread in threads)
-            return is_asleep and wakes == [process.num_ctx_switches() for process in processes]
+            before = activity()
+            time.sleep(0.1)
+            return activity() == before and all(state != "running" for _, state, _ in before)
 
     wait_until(is_at_rest, 30)
 

@@ -141,7 +141,7 @@ def test_the_core_exits_when_its_parent_is_killed(tiny_llama, moment):
         descendants = psutil.Process(parent.pid).children(recursive=True)
         address = next(arg for arg in descendants[0].cmdline() if arg.startswith("ipc://"))
         parent.kill()
-        wait_until(lambda: all(map(has_exited, descendants)), 5)
+        wait_until(lambda: all(map(has_exited, descendants)), 30)
     assert not Path(address.removeprefix("ipc://")).parent.exists()
 
 

@@ -19,7 +19,7 @@ from hotloop import (
     RequestFailedError,
     SamplingParams,
 )
-from tests.client.support import assert_at_rest, assert_idle, core_of, greedy
+from tests.client.support import assert_at_rest, assert_idle, core_of, greedy, supervisor_of
 from tests.support.checkpoints import EOS, VOCAB
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -278,9 +278,9 @@ def test_calls_from_several_threads_get_their_own_results(llm):
     assert [tokens(each)[0] for each in results] == tokens(llm.generate(prompts, greedy()))
 
 
-def test_an_idle_core_blocks(llm):
+def test_an_idle_engine_and_its_client_block(llm):
     llm.generate("hello", greedy())
-    assert_at_rest(core_of(llm))
+    assert_at_rest(core_of(llm), thread_ids=[supervisor_of(llm)._thread._thread.native_id])
 
 
 def test_a_model_and_a_template_may_be_named_from_the_home_folder(tiny_chat, tmp_path, monkeypatch):

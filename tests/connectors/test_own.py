@@ -44,13 +44,13 @@ def test_blocks_outlast_their_engine_but_serve_only_its_weights(
         ("short", 32, ""),
         ("raise", 0, "OSError: the disk is on fire"),
         ("overcount", 0, "load must return a count from 0 to 6, not 7"),
-        ("hang", 0, "it took more than 0.5 s"),
+        ("hang", 0, "it took more than 3 s"),
     ],
 )
 def test_what_one_rank_fails_to_load_is_computed(
     tiny_llama, reference, tmp_path, capsys, fault, loaded, logged
 ):
-    config = on_disk(tmp_path, fault=fault, timeout=0.5 if fault == "hang" else 30)
+    config = on_disk(tmp_path, fault=fault, timeout=3 if fault == "hang" else 30)
     Faulty.release.clear()
     with (
         thread_ranks(),

@@ -148,22 +148,30 @@ def stuck(**arguments):
     return Connected(device, **{"kv_transfer_config": STORE} | arguments)
 
 
-def test_a_stuck_load_holds_up_nobody_and_is_given_up_at_its_timeout():
-    harness = stuck(kv_transfer_config=STORE | {"kv_connector_extra_config": {"timeout": 0.3}})
+@pytest.fixture
+def skip_ahead(monkeypatch):
+    def skip(seconds, clock=time.monotonic):
+        monkeypatch.setattr(time, "monotonic", lambda: clock() + seconds)
+
+    return skip
+
+
+def test_a_stuck_load_holds_up_nobody_and_is_given_up_at_its_timeout(skip_ahead):
+    harness = stuck(kv_transfer_config=STORE | {"kv_connector_extra_config": {"timeout": 100}})
     slow, quick = harness.submit(LONG, max_tokens=2), harness.submit([1, 2], max_tokens=2)
     harness.step(5)
     assert harness.finished == [quick] and not harness.reset()
-    time.sleep(0.3)
+    skip_ahead(100)
     harness.step(5)
     assert harness.finished == [quick, slow] and harness.counter(FAILURES) == 1
 
 
-def test_a_save_that_was_done_in_time_is_not_reported_as_late_after_slow_steps():
-    store = STORE | {"kv_role": "kv_producer", "kv_connector_extra_config": {"timeout": 0.1}}
+def test_a_save_that_was_done_in_time_is_not_reported_as_late_after_slow_steps(skip_ahead):
+    store = STORE | {"kv_role": "kv_producer", "kv_connector_extra_config": {"timeout": 100}}
     harness = Connected(CopyingDevice(random.Random(0), speed=1), kv_transfer_config=store)
     harness.submit(LONG, max_tokens=8)
     harness.step(3)
-    time.sleep(0.1)
+    skip_ahead(100)
     harness.drain()
     assert harness.device.store and not [text for text in harness.reports if "failed" in text]
 

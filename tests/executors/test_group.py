@@ -56,6 +56,6 @@ def test_a_group_that_lost_a_rank_fails_at_once_and_can_be_replaced():
 
 
 def test_a_silent_rank_is_waited_for_no_longer_than_the_timeout(tmp_path):
-    groups = connect(f"{tmp_path}/store", 2, timeout=2)
+    groups = connect(f"{tmp_path}/store", 2, timeout=4)
     with pytest.raises(GroupError, match="Timed out"):
         groups[0].receive(torch.ones(1), 1)

@@ -73,12 +73,12 @@ def test_an_exception_fails_only_its_call(llm, how, kind, text):
 
 def test_a_timeout_ends_the_wait_and_the_late_answer_goes_to_nobody(llm, attached):
     with pytest.raises(TimeoutError, match=r"within 0\.05 s"):
-        llm.collective_rpc("nap", timeout=0.05, args=(0.4,))
+        llm.collective_rpc("nap", timeout=0.05, args=(2,))
     assert llm.collective_rpc("width", timeout=60) == [64, 64]
 
     async def scenario():
         with pytest.raises(TimeoutError, match=r"within 0\.05 s"):
-            await attached.collective_rpc("nap", timeout=0.05, args=(0.4,))
+            await attached.collective_rpc("nap", timeout=0.05, args=(2,))
         return await attached.collective_rpc("width")
 
     assert run(scenario()) == [64, 64]

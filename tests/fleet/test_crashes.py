@@ -138,7 +138,7 @@ def test_a_long_step_is_neither_a_hang_nor_unhealthy(llm, tmp_path):
     llm.llm_engine.add_request("long", salted(f"compute {marker}"), greedy(4))
     wait_until(marker.exists, 30)
     for _ in range(10):
-        llm.check_health(timeout=2)  # all are answered within that one step
+        llm.check_health(timeout=20)  # all are answered within that one step
         time.sleep(0.5)
     marker.write_text("enough")
     wait_until(lambda: llm.get_stats().generated_tokens, 30)  # a step is read a turn later

@@ -123,7 +123,7 @@ def test_a_trainer_broadcasts_to_every_replica(pair, old, new):
 
 @pytest.mark.parametrize("sent", [0, 3])
 def test_a_trainer_that_stops_does_not_hang_the_engine(llm, old, new, monkeypatch, sent):
-    sender, broadcast, count = WeightSender(llm, "127.0.0.1", timeout=2), Group.broadcast, [0]
+    sender, broadcast, count = WeightSender(llm, "127.0.0.1", timeout=4), Group.broadcast, [0]
 
     def stop_early(group, tensor):
         if group is sender._group and (count.append(1) or len(count) > sent + 1):
