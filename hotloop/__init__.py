@@ -1,27 +1,8 @@
 """Hotloop: a fast, readable LLM inference engine."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hotloop.client.async_llm import AsyncLLM
-from hotloop.client.io_processors import IOProcessor
-from hotloop.client.llm import LLM
-from hotloop.client.llm_engine import LLMEngine
-from hotloop.client.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from hotloop.client.pooling.outputs import (
-    ClassificationOutput,
-    ClassificationRequestOutput,
-    EmbeddingOutput,
-    EmbeddingRequestOutput,
-    PoolingOutput,
-    PoolingRequestOutput,
-    ScoringOutput,
-    ScoringRequestOutput,
-)
-from hotloop.client.pooling.params import PoolingParams
-from hotloop.client.prompts import PromptType, TextPrompt, TokensPrompt
-from hotloop.client.telemetry.loggers import StatLogger
-from hotloop.client.telemetry.metrics import Counter, Gauge, Histogram, Metric
 from hotloop.protocol.args import EngineArgs, ProfilerConfig, SpeculativeConfig
 from hotloop.protocol.cluster import initialize_ray_cluster
 from hotloop.protocol.errors import (
@@ -45,11 +26,32 @@ from hotloop.protocol.params import RequestOutputKind, SamplingParams
 from hotloop.protocol.pooling import PoolerConfig
 from hotloop.protocol.transfer import KVConnector, KVShard, KVTransferConfig
 
+if TYPE_CHECKING:
+    from hotloop.client.async_llm import AsyncLLM
+    from hotloop.client.io_processors import IOProcessor
+    from hotloop.client.llm import LLM
+    from hotloop.client.llm_engine import LLMEngine
+    from hotloop.client.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+    from hotloop.client.pooling.outputs import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingOutput,
+        PoolingRequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
+    from hotloop.client.pooling.params import PoolingParams
+    from hotloop.client.prompts import PromptType, TextPrompt, TokensPrompt
+    from hotloop.client.telemetry.loggers import StatLogger
+    from hotloop.client.telemetry.metrics import Counter, Gauge, Histogram, Metric
+
+    AsyncLLMEngine = AsyncLLM
+
 __version__ = "0.1.0"
 
-# vLLM's other names for the same things.
-AsyncEngineArgs = EngineArgs
-AsyncLLMEngine = AsyncLLM
+AsyncEngineArgs = EngineArgs  # vLLM's other name for it, as AsyncLLMEngine is for AsyncLLM
 
 __all__ = [
     "LLM",
@@ -106,14 +108,34 @@ __all__ = [
     "initialize_ray_cluster",
 ]
 
-# Public too, but they import torch, so only those who name them pay for it.
-_WITH_TORCH = {
-    "LogitsProcessor": "hotloop.worker.processors",
-    "WeightSender": "hotloop.worker.live.sender",
+# Each is imported when it is first named, so the engine's own processes load no client.
+_ON_DEMAND = {
+    "client.async_llm": "AsyncLLM AsyncLLMEngine",
+    "client.io_processors": "IOProcessor",
+    "client.llm": "LLM",
+    "client.llm_engine": "LLMEngine",
+    "client.outputs": "CompletionOutput Logprob RequestMetrics RequestOutput",
+    "client.pooling.outputs": (
+        "ClassificationOutput ClassificationRequestOutput EmbeddingOutput EmbeddingRequestOutput "
+        "PoolingOutput PoolingRequestOutput ScoringOutput ScoringRequestOutput"
+    ),
+    "client.pooling.params": "PoolingParams",
+    "client.prompts": "PromptType TextPrompt TokensPrompt",
+    "client.telemetry.loggers": "StatLogger",
+    "client.telemetry.metrics": "Counter Gauge Histogram Metric",
+    # Public too, but left out of `__all__` because they import torch.
+    "worker.processors": "LogitsProcessor",
+    "worker.live.sender": "WeightSender",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _WITH_TORCH:
-        raise AttributeError(f"module 'hotloop' has no attribute {name!r}")
-    return getattr(importlib.import_module(_WITH_TORCH[name]), name)
+    for module, names in _ON_DEMAND.items():
+        if name in names.split():
+            found = importlib.import_module(f"hotloop.{module}")
+            return getattr(found, "AsyncLLM" if name == "AsyncLLMEngine" else name)
+    raise AttributeError(f"module 'hotloop' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

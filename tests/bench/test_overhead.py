@@ -18,4 +18,4 @@ def test_a_spinning_process_counts_and_a_stopped_one_does_not():
 @pytest.mark.slow
 def test_every_figure_is_reported():
     rows = overhead.markdown(repeats=1, idle_seconds=0.1).splitlines()[4:]
-    assert [float(row.split("|")[2].replace(",", "")) > 0 for row in rows] == [True] * 3
+    assert [float(row.split("|")[2].replace(",", "")) > 0 for row in rows] == [True] * 4

@@ -66,12 +66,20 @@ def resources():
 def test_import_loads_only_the_few_libraries_that_every_client_needs():
     """`python -m bench overhead` times it."""
     code = (
-        "import sys, importlib.metadata; before = set(sys.modules); import hotloop\n"
+        "import sys, importlib.metadata; before = set(sys.modules); from hotloop import *\n"
         "installed = importlib.metadata.packages_distributions()\n"
         "print(*installed.keys() & (sys.modules.keys() - before))"
     )
     loaded = set(python("-c", code).stdout.split())
     assert loaded - {"hotloop", "typing_extensions"} == {"msgspec", "numpy", "tqdm", "zmq"}
+
+
+def test_the_engines_process_imports_no_client():
+    code = (
+        "import sys, hotloop.core.process\n"
+        "print('hotloop.client' in sys.modules, set(hotloop.__all__) <= set(dir(hotloop)))"
+    )
+    assert python("-c", code).stdout.split() == ["False", "True"]
 
 
 def test_a_script_without_a_main_guard_runs_once_and_never_imports_torch(tiny_chat, tmp_path):
