@@ -164,6 +164,7 @@ def test_rows_get_no_outcome_from_a_dead_engine(model, tmp_path):
     assert written == ["short"]
 
 
+@pytest.mark.slow
 def test_the_files_are_checked_before_the_model_and_kept_if_it_fails(tmp_path, capsys):
     source, output = write(tmp_path / "in.jsonl", [row("a")]), write(tmp_path / "out", ["mine"])
     assert main(["run-batch", "-i", str(source), "-o", str(source), str(tmp_path)]) == 1

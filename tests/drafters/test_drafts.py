@@ -72,7 +72,7 @@ def test_mimo_runs_as_the_qwen2_that_it_is_without_its_prediction_layer(tmp_path
     "layout",
     [
         "eagle3-speculators",
-        "mlp_speculator-tied",
+        pytest.param("mlp_speculator-tied", marks=pytest.mark.slow),
         *(
             pytest.param(layout, marks=pytest.mark.slow)
             for layout in ("draft_model", "draft_model-gpt2", "eagle", "mtp", "medusa-vllm")

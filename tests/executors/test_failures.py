@@ -57,7 +57,8 @@ def test_seeded_streams_resume_unchanged_after_a_rank_is_lost(supervised, expect
     assert_gone(ranks)
 
 
-@pytest.mark.parametrize("how", [SIGNALS[1], pytest.param(SIGNALS[0], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", SIGNALS, ids=str)
 def test_a_rank_that_is_lost_in_a_control_call_fails_only_that_call(supervised, how):
     before = tokens_of(supervised)
     with pytest.raises(RuntimeError, match=CAUSES[how]):

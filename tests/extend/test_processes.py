@@ -194,6 +194,7 @@ class Extension:
 """
 
 
+@pytest.mark.slow
 def test_a_script_sends_its_own_functions_and_names_the_modules_beside_it(tiny_llama, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "helpers.py").write_text(HELPERS)

@@ -249,6 +249,7 @@ def test_sigterm_stops_the_engine_tells_its_clients_and_leaves_nothing(tiny_llam
     assert not Path(private.removeprefix("ipc://")).parent.exists()
 
 
+@pytest.mark.slow
 def test_a_client_notices_that_its_engine_was_killed(tiny_llama, folder):
     command = ("-m", "hotloop", "engine", tiny_llama, "--bind", f"ipc://{folder}/doomed")
     with (

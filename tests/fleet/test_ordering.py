@@ -169,6 +169,7 @@ def test_a_replica_that_fails_a_reload_is_restarted_with_the_new_weights(llm, tm
     assert generations(llm) == [before[0] + 1, before[1]]
 
 
+@pytest.mark.slow
 def test_a_replica_that_dies_in_an_update_gets_no_request_until_the_next(llm, clients):
     spoil(llm, "WriteWeights", 0, "kill")
     llm.update_weights((model := variant(6)).state_dict())

@@ -117,6 +117,7 @@ def test_in_a_fixed_order_a_token_has_the_same_bits_in_any_batch(version):
 
 
 @pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the real thing")
+@pytest.mark.slow
 def test_replayed_graphs_follow_the_batch_and_the_slots(shelf):
     whole, small, third = (shelf.save(target_modules=t) for t in (EVERYTHING, ["v_proj"], None))
     options = {"enable_lora": True, "max_loras": 2, "max_cpu_loras": 3, "max_num_seqs": 4}

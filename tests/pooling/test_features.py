@@ -31,6 +31,7 @@ def test_an_encoder_replays_graphs_on_the_triton_path(classifier):
 
 
 @pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the real thing")
+@pytest.mark.slow
 def test_a_mean_carries_across_replayed_chunks(decoder):
     folder, model = decoder
     options = {"max_num_batched_tokens": 16, "max_num_seqs": 2, "convert": "embed"}

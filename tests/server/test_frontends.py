@@ -100,6 +100,7 @@ def test_frontends_share_the_queue_limit_outlive_each_other_and_drain(chat_model
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_ends_every_frontend_with_one_error(tmp_path):
     done = python("-m", "hotloop", "serve", tmp_path, "--device", "cpu", "--port", 0, *TWO)
     assert done.returncode == 1

@@ -176,11 +176,12 @@ def test_the_async_client_transcribes_too():
     assert words(asyncio.run(main()).text) == said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saved",
     [
         {"language": "dutch", "task": "transcribe"},
-        pytest.param({"language": "<|nl|>", "task": "translate"}, marks=pytest.mark.slow),
+        {"language": "<|nl|>", "task": "translate"},
         {"forced_decoder_ids": [[1, 50271], [2, 50358]]},
     ],
 )

@@ -98,6 +98,7 @@ class Broken:
         raise RuntimeError("this logger is broken")
 
 
+@pytest.mark.slow
 def test_stat_loggers_outlive_a_broken_one_and_a_restart(tiny_chat, caplog):
     seen = queue.SimpleQueue()
 
