@@ -103,8 +103,7 @@ def _decode(data: bytes, max_seconds: float) -> Iterator[Piece]:
     av = need("av", "reading an audio file", "audio")
     seconds = values = 0.0
     try:
-        options = {"container_options": dict(_ONLY_THESE_BYTES), "metadata_errors": "ignore"}
-        with av.open(io.BytesIO(data), "r", **options) as container:
+        with _open(av, data) as container:
             if not container.streams.audio:
                 raise _bad("the file has no audio track")
             stream = container.streams.audio[0]
@@ -122,6 +121,14 @@ def _decode(data: bytes, max_seconds: float) -> Iterator[Piece]:
     except (av.FFmpegError, OSError) as error:
         problem = f"is not a readable wav, flac, mp3, ogg, m4a or webm file: {error.strerror}"
         raise _bad(problem) from None
+
+
+def _open(av: Any, data: bytes) -> Any:
+    options: dict[str, Any] = {"container_options": dict(_ONLY_THESE_BYTES)}
+    # Tags need not be UTF-8. PyAV 19 accepts any, and refuses the option that older ones need.
+    if int(av.__version__.partition(".")[0]) < 19:
+        options["metadata_errors"] = "ignore"
+    return av.open(io.BytesIO(data), "r", **options)
 
 
 def _frames(av: Any, packets: Iterable[Any]) -> Iterator[Any]:

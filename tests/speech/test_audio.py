@@ -61,6 +61,13 @@ def test_arrays_and_unnamed_channels_give_it_too():
         assert_is_the_tone(load(audio))
 
 
+def test_a_tag_that_is_not_utf8_does_no_harm():
+    form, rest = wav(tone(16_000), 16_000)[8:].split(b"data", 1)
+    title = b"INFOINAM\x06\0\0\0caf\xe9\0\0"
+    body = form + b"LIST" + len(title).to_bytes(4, "little") + title + b"data" + rest
+    assert_is_the_tone(load(b"RIFF" + len(body).to_bytes(4, "little") + body))
+
+
 def test_a_packet_that_is_no_sound_is_skipped_unless_there_are_many():
     mp3 = encoded(tone(16_000, seconds=2), "mp3", "libmp3lame")
     assert len(load(mp3 + mp3)) == pytest.approx(4 * 16_000, rel=0.05)
