@@ -1,7 +1,6 @@
 """Makes an error name the field that the caller sent, where the library's name for it differs."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from hotloop.client.server import structure
 from hotloop.client.server.requests import ChatRequest, ModelRequest, ResponseRequest
@@ -20,12 +19,22 @@ _IN_RESPONSES = {
 }
 
 
-@contextlib.contextmanager
-def naming(request: ModelRequest) -> Iterator[None]:
-    try:
-        yield
-    except InvalidRequestError as error:
-        raise type(error)(_api_name(error.field, request), error.problem) from None
+class Renaming:
+    """Not a generator: from Python 3.12, one that swaps the error leaves the request in a cycle."""
+
+    def __init__(self, name_of: Callable[[str], str]) -> None:
+        self._name_of = name_of
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, InvalidRequestError):
+            raise type(error)(self._name_of(error.field), error.problem) from None
+
+
+def naming(request: ModelRequest) -> Renaming:
+    return Renaming(lambda field: _api_name(field, request))
 
 
 def _api_name(field: str, request: ModelRequest) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import uuid
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from hotloop.client.server import speech_messages as messages
 from hotloop.client.server.admission import Admission
 from hotloop.client.server.engine import Run, ServedEngine
 from hotloop.client.server.errors import ApiError
+from hotloop.client.server.fields import Renaming
 from hotloop.client.server.generation import Stream
 from hotloop.client.server.offload import HEAVY_WEIGHT, INLINE_WEIGHT, Offload
 from hotloop.client.speech.transcription import (
@@ -171,10 +172,5 @@ def _cue(segment: Segment, point: str) -> str:
     return f"{clock(segment.start)} --> {clock(segment.end)}\n{text}\n\n"
 
 
-@contextlib.contextmanager
-def _naming() -> Iterator[None]:
-    try:
-        yield
-    except InvalidRequestError as error:
-        name = {"audio": "file", "task": "model"}.get(error.field, error.field)
-        raise InvalidRequestError(name, error.problem) from None
+def _naming() -> Renaming:
+    return Renaming(lambda field: {"audio": "file", "task": "model"}.get(field, field))

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 
 import httpx
 
@@ -24,15 +25,27 @@ REQUESTS = [
 ]
 
 
-async def send_all(http):
+async def send_and_leave(app, body):
+    """As uvicorn tells an app that the caller has left."""
+    unread = [{"type": "http.request", "body": json.dumps(body).encode()}]
+
+    async def receive():
+        return unread.pop() if unread else await asyncio.sleep(0.01, {"type": "http.disconnect"})
+
+    async def send(message):
+        assert message.get("status", 200) == 200
+
+    headers = [(b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": COMPLETIONS, "headers": headers}
+    await app(scope | {"query_string": b""}, receive, send)
+    assert not unread
+
+
+async def send_all(app, http):
     for stream in (False, True):
         for path, body, status in REQUESTS:
             assert (await http.post(path, json=body | {"stream": stream})).status_code == status
-        leaving = asyncio.create_task(http.post(COMPLETIONS, json=ENDLESS | {"stream": stream}))
-        await asyncio.sleep(0.01)
-        leaving.cancel()
-        await asyncio.wait([leaving])
-        del leaving
+        await send_and_leave(app, ENDLESS | {"stream": stream})
 
 
 def test_no_request_is_left_in_a_cycle(chat_model):
@@ -43,7 +56,7 @@ def test_no_request_is_left_in_a_cycle(chat_model):
             gc.collect()
             gc.set_debug(gc.DEBUG_SAVEALL)
             try:
-                await send_all(http)
+                await send_all(app, http)
                 gc.collect()
                 return {f"{type(each).__module__}.{type(each).__name__}" for each in gc.garbage}
             finally:
