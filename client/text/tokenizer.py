@@ -61,7 +61,8 @@ class Tokenizer:
         """Each text's ids, and a 1 for each that is not from the text.
 
         The tokenizer holds a call's truncation and padding as state, which reaches the calls of
-        other threads. So we set neither, and try again if a user's thread has.
+        other threads. So we set neither, and try again if a user's thread has. Only from
+        tokenizers 0.23.3 on does `overflowing` show that a text was cut.
         """
         while True:
             batch = self.pretrained(
