@@ -118,12 +118,23 @@ def wait_until(condition, seconds):
     return result
 
 
+def threads_but_gloos(process):
+    """torch 2.11 gives the polling thread no name, and starts it just before a group's workers."""
+    threads = [psutil.Process(each.id) for each in sorted(process.threads())]
+    names = [*(each.name() for each in threads), ""]
+    return [
+        each
+        for place, each in enumerate(threads)
+        if "gloo" not in names[place] and names[place + 1] != "pt_gloo_runloop"
+    ]
+
+
 def assert_at_rest(*processes, thread_ids=()):
     """There comes a tenth of a second in which no thread wakes, but gloo's, which always polls."""
 
     def activity():
-        ids = [*thread_ids, *(thread.id for process in processes for thread in process.threads())]
-        threads = [each for each in map(psutil.Process, ids) if "gloo" not in each.name()]
+        threads = [psutil.Process(each) for each in thread_ids]
+        threads += [each for process in processes for each in threads_but_gloos(process)]
         return {(each.pid, each.status(), each.num_ctx_switches()) for each in threads}
 
     def is_at_rest():

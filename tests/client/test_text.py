@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import transformers
+from packaging.version import Version
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -73,8 +75,13 @@ def test_every_model_type_gets_the_ids_of_auto_tokenizer(tiny_chat, tmp_path, na
 
     shutil.copy(Path(tiny_chat, "tokenizer.json"), tmp_path)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": named}))
+    # For these, transformers 5.17 and 5.27 disagree, and we follow the later one.
+    changed = ("deepseek_v", "modernbert-decoder", "qwen3_5", "qwen4_exp")
+    is_older = Version(transformers.__version__) < Version("5.27")
     wrong = []
     for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        if is_older and model_type.startswith(changed):
+            continue
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
         try:
             expected = AutoTokenizer.from_pretrained(tmp_path)(TEXTS)["input_ids"]
