@@ -46,6 +46,11 @@ async def send_all(app, http):
         for path, body, status in REQUESTS:
             assert (await http.post(path, json=body | {"stream": stream})).status_code == status
         await send_and_leave(app, ENDLESS | {"stream": stream})
+        leaving = asyncio.create_task(http.post(COMPLETIONS, json=ENDLESS | {"stream": stream}))
+        await asyncio.sleep(0.01)
+        leaving.cancel()
+        await asyncio.wait([leaving])
+        del leaving
 
 
 def test_no_request_is_left_in_a_cycle(chat_model):

@@ -62,8 +62,12 @@ async def send_events(stream: Stream, send: Send, named: bool, ahead: bool) -> N
 async def until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:
     """Run `work`, and cancel it if the caller leaves. The body must have been read."""
     working, watching = asyncio.create_task(work), asyncio.create_task(_disconnect(receive))
+    # Not asyncio.wait: cancelled in Python 3.14, it leaves this task and its request in a cycle.
+    over = asyncio.Event()
+    working.add_done_callback(lambda _: over.set())
+    watching.add_done_callback(lambda _: over.set())
     try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        await over.wait()
     finally:
         watching.cancel()
         if working.cancel():
