@@ -182,7 +182,13 @@ print(core.poll() is not None and supervisor._ended.is_set())
 
 
 def test_five_engines_in_turn_leave_nothing_behind(tiny_llama):
-    args = EngineArgs(tiny_llama, **IDS_ONLY)
+    """In a process of its own, since what earlier tests left open may close at any moment."""
+    result = python("-c", f"from {__name__} import five_engines; five_engines({tiny_llama!r})")
+    assert result.returncode == 0, result.stderr
+
+
+def five_engines(model):
+    args = EngineArgs(model, **IDS_ONLY)
     gc.collect()
     before = resources()
 
@@ -200,7 +206,7 @@ def test_five_engines_in_turn_leave_nothing_behind(tiny_llama):
             return await collect(engine.generate([5, 6], greedy(4), "id"))
 
     assert run(in_loop())[-1].outputs[0].token_ids == expected
-    assert resources()[:2] == before[:2]
+    assert (after := resources())[:2] == before[:2], (before, after)
     # The system counts a thread for a moment after Python has joined it.
     wait_until(lambda: resources() == before, 5)
 
