@@ -25,12 +25,13 @@ _DTYPES: dict[str | None, DTypeName] = {
     "float32": "float32",
     "float": "float32",
 }
-# Beyond 64 tokens, padding is at most a fifth of a batch.
+# Beyond 64 tokens, padding is at most a quarter of a batch.
 _GRAPH_SIZES = (
     *(1, 2, 4),
     *range(8, 64, 8),
     *range(64, 256, 16),
-    *range(256, 1024, 64),  # cuBLAS is no faster at the sizes between
+    *(256, 320, 384),  # cuBLAS is no faster at the sizes between, and slower at 448 than at 512
+    *range(512, 1024, 64),
     *range(1024, 2049, 128),
 )
 
