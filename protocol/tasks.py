@@ -9,7 +9,7 @@ PoolingTask = Literal["embed", "classify", "score", "token_embed", "token_classi
 Task = Literal["generate", "transcription"] | PoolingTask
 
 _WAYS_TO_GAIN = {
-    "embed": "runner='pooling' makes a decoder embed instead of generate",
+    "embed": "convert='embed' makes a decoder or a classifier embed instead",
     "classify": "that takes a checkpoint with a sequence-classification head",
     "score": "that takes an embedding model, or a classifier with one label",
 }

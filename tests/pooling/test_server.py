@@ -153,4 +153,4 @@ def test_a_batch_file_classifies_and_reranks_with_a_cross_encoder(server, tokeni
     assert (labelled["label"], ranked.keys()) == ("relevant", {"index", "relevance_score"})
     assert_documented(server, "/classify", {"input": TEXTS[0]}, bodies["class"])
     assert "the limit is" in bodies["vast"]["error"]["message"]
-    assert "but not 'embed'" in bodies["embed"]["error"]["message"]
+    assert "but not 'embed'; convert='embed' makes" in bodies["embed"]["error"]["message"]
