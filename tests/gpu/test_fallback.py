@@ -48,3 +48,12 @@ def test_float32_equals_transformers(family, tmp_path):
     with LLM(model, dtype="float32", **_ENGINE) as llm:
         results = llm.generate(*traffic(12, logprobs=0), use_tqdm=False)
     assert errors(model, results).quantile(0.99) < 1e-3
+
+
+def test_layers_that_read_the_kv_of_others_equal_transformers(tmp_path):
+    sizes = _WIDE | _WINDOWED | {"head_dim": 64, "vocab_size_per_layer_input": VOCAB}
+    model = save(tmp_path, "gemma3n_text", **sizes)
+    with LLM(model, dtype="float32", **_ENGINE) as llm:
+        assert llm.config.model.kv_sources == (0, 1, 0, 1)
+        results = llm.generate(*traffic(12, logprobs=0), use_tqdm=False)
+    assert errors(model, results).quantile(0.99) < 1e-3

@@ -46,7 +46,7 @@ def test_ms_marco_matches_transformers(dtype, tolerance):
     assert_close([each.outputs.score for each in outputs], expected, tolerance)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 5e-3)])
 def test_a_tiny_encoder_matches_transformers(family, dtype, tolerance, tmp_path):
     folder, model = save(tmp_path, family, **SIZES, max_position_embeddings=300)

@@ -16,6 +16,7 @@ _WIDE = {"hidden_size": 512, "intermediate_size": 1408, "max_position_embeddings
 _WIDE |= {"vocab_size": VOCAB, "sliding_window": 150}
 SIZES = {
     "mistral": _WIDE,
+    "qwen2": _WIDE,
     "gemma2": _WIDE | {"head_dim": 256, "query_pre_attn_scalar": 256},
     "gemma3": _WIDE | {"head_dim": 128, "query_pre_attn_scalar": 168},
     "phi4-mini": _WIDE
@@ -25,7 +26,7 @@ SIZES = {
     },
 }
 CRAMPED = {"max_num_batched_tokens": 600, "max_num_seqs": 32, "max_model_len": 1400}
-BLOCKS = {"mistral": 24, "gemma2": 48, "gemma3": 80, "phi4-mini": 24}
+BLOCKS = {"mistral": 24, "qwen2": 48, "gemma2": 48, "gemma3": 80, "phi4-mini": 24}
 
 
 @pytest.mark.parametrize("family", SIZES)

@@ -122,25 +122,45 @@ def test_an_override_reaches_the_decoder_wherever_its_settings_are(qwen, tmp_pat
         start(folder, hf_overrides={"text_config": {"rope_thet": 1}})
 
 
-@pytest.mark.slow
-def test_smolvlm_sees_what_transformers_sees():
+def circle(colour):
+    """An image, and a chat that asks about it."""
     image = Image.new("RGB", (320, 200), "white")
-    ImageDraw.Draw(image).ellipse((90, 30, 230, 170), "red")
+    ImageDraw.Draw(image).ellipse((90, 30, 230, 170), colour)
     parts = [
         {"type": "image_pil", "image_pil": image},
         {"type": "text", "text": "What color is the circle?"},
     ]
-    params = SamplingParams(temperature=0, max_tokens=16, logprobs=3)
+    return image, [{"role": "user", "content": parts}]
+
+
+def smolvlm_reference():
     files, commit = ["*.json", "model.safetensors"], commit_of(SMOLVLM, None)
-    reference = Reference(
+    return Reference(
         snapshot_download(SMOLVLM, revision=commit, allow_patterns=files, ignore_patterns="onnx/*")
     )
+
+
+@pytest.mark.slow
+def test_smolvlm_sees_what_transformers_sees():
+    (image, chat), reference = circle("red"), smolvlm_reference()
+    params = SamplingParams(temperature=0, max_tokens=16, logprobs=3)
     with start(SMOLVLM, dtype="float32", max_num_batched_tokens=50, max_model_len=512) as llm:
         for options in ({"do_image_splitting": False}, {"size": {"longest_edge": 600}}):
-            (output,) = llm.chat(
-                [{"role": "user", "content": parts}], params, mm_processor_kwargs=options
-            )
+            (output,) = llm.chat(chat, params, mm_processor_kwargs=options)
             reference.check(
                 [prompt(output.prompt, image) | {"mm_processor_kwargs": options}], [output]
             )
             assert "red" in output.outputs[0].text.lower()
+
+
+@pytest.mark.slow
+def test_smolvlm_does_so_under_cache_hits_and_preemption_too():
+    images, chats = zip(*map(circle, ("red", "blue", "red")), strict=True)
+    params = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True, logprobs=3)
+    whole = {"mm_processor_kwargs": {"do_image_splitting": False}}
+    cramped = {"block_size": 4, "num_gpu_blocks_override": 44, "max_num_batched_tokens": 48}
+    with start(SMOLVLM, dtype="float32", max_model_len=110, **cramped) as llm:
+        outputs, stats = llm.chat(list(chats), params, **whole), llm.get_stats()
+    assert stats.preemptions and stats.cached_tokens
+    prompts = [prompt(x.prompt, image) | whole for x, image in zip(outputs, images, strict=True)]
+    smolvlm_reference().check(prompts, outputs)

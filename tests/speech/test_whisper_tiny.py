@@ -68,6 +68,14 @@ def test_the_tokens_are_those_of_transformers():
         assert len(whole.segments[0].token_ids) > 15 and words(whole.text) == said
         assert [each.segments[0].is_cut for each in (whole, cut)] == [False, True]
 
+    # The audio of two requests takes 750 of the blocks.
+    cramped = {"block_size": 4, "num_gpu_blocks_override": 755, "max_num_batched_tokens": 3}
+    cramped |= {"max_num_seqs": 2, "max_model_len": 28, "multiprocess": False}
+    with LLM(WHISPER_TINY, dtype="float32", **cramped) as llm:
+        results = llm.generate([heard(plain[:6], audio), heard(timed[:3], audio)] * 2, WHOLE)
+        assert tokens_of(results) == [plain[6:], timed[3:]] * 2
+        assert llm.get_stats().preemptions and llm.get_stats().cached_tokens
+
 
 @pytest.mark.slow
 def test_a_long_stereo_mp3_loses_and_doubles_no_word(server, long_talk):
