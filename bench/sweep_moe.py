@@ -110,12 +110,13 @@ class MoeSweep:
             ]
         found = []
         depths = [SCALE_BLOCK] if self.blocks else [128 // size, 256 // size]
-        for outputs, depth, kilobytes in itertools.product((64, 128, 256), depths, (72, 112, 224)):
+        budgets = (54, 74, 112, 224)
+        for outputs, depth, kilobytes in itertools.product((64, 128, 256), depths, budgets):
             sums = outputs * (1 + gated) * height
             stage = (outputs * (1 + gated) + height) * depth * size
             if (stages := min(kilobytes * 1024 // stage, 6)) >= 3 and sums <= 32768:
                 warps = 8 if sums == 32768 or outputs == 256 else 4
-                found.append(GroupedTiles(height, outputs, depth, stages, warps))
+                found += [GroupedTiles(height, outputs, depth, stages, warps, b) for b in (1, 8)]
         return list(dict.fromkeys(found))
 
     def _stack(self, slots: int, drawn: int, outputs: int, inputs: int) -> tuple[Any, Any]:

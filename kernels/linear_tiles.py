@@ -65,6 +65,8 @@ def _choose(product: Product, target: Target) -> Tiles:
         return _matvec(product)
     if product.itemsize == 4:
         return None  # exact float32 cannot use the tensor cores that our kernels are built around
+    if product.out_itemsize == 4 and product.width <= 256 and product.tokens <= 256:
+        return _few(product._replace(tokens=16), target)  # or a router would have two programs
     few = _few(product, target)
     if product.tokens <= 64:
         return few

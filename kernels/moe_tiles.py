@@ -1,7 +1,7 @@
 """Chooses the experts' kernels and tiles from the shapes alone, as `linear_tiles` does.
 
-The rules carry over those measured for dense products. `python -m bench.sweep moe:SHAPE` times
-them beside other candidates.
+The grouped tiles were swept on an H100 with Qwen3-30B-A3B in bfloat16, and the other rules carry
+over from dense products. `python -m bench.sweep moe:SHAPE` times them beside other candidates.
 """
 
 import functools
@@ -41,7 +41,8 @@ def choose(
     # Twice the mean keeps most experts to one tile, until empty rows cost more than a second one.
     tallest = 128 if load >= 128 and target.hopper and not gate_up.block_scaled else 64
     height = min(power_of_two(int(2 * load)), tokens, 32 if down.itemsize == 4 else tallest)
-    return _grouped(gate_up, max(height, 16), target), _grouped(down, max(height, 16), target)
+    height, band = max(height, 16), 1 if load <= 16 else 8
+    return _grouped(gate_up, height, band, target), _grouped(down, height, band, target)
 
 
 def _matvec(product: Product, rows: int) -> MatvecTiles:
@@ -53,17 +54,14 @@ def _matvec(product: Product, rows: int) -> MatvecTiles:
     return MatvecTiles(max(weights // rows // inputs, 1), inputs, weights // 2048)
 
 
-def _grouped(product: Product, height: int, target: Target) -> GroupedTiles:
-    """Programs are short, so two share a multiprocessor: one reads as the other starts or ends."""
-    outputs, warps, stages = 64, 4, 3
-    if height >= 64 and not product.gated:
-        outputs = 128
-    if height == 128 and product.gated:  # arithmetic is the limit here
-        outputs, warps, stages = 128, 8, 4
-    deep = height <= 16 * (2 - product.gated) and target.hopper and product.itemsize < 4
+def _grouped(product: Product, height: int, band: int, target: Target) -> GroupedTiles:
+    """Memory is read fastest in pieces of 256 bytes, for which tall tiles leave no room."""
+    deep = height <= 32 * (1 + product.gated) and target.hopper and product.itemsize < 4
+    if height == 128:  # arithmetic is the limit here
+        outputs, warps, stages = (128, 8, 4) if product.gated else (128, 4, 3)
+    else:  # down programs are short, so several share a multiprocessor and cover each other's start
+        outputs, warps, stages = 64, 4, 6 if product.gated and deep else 3
     inputs = SCALE_BLOCK if product.block_scaled else (256 if deep else 128) // product.itemsize
     stage = (outputs * (1 + product.gated) + height) * inputs * product.itemsize
-    if stages == 3:
-        stages = min(max((target.shared_bytes // 2 - 1024) // stage, 3), 5)
     stages = min(stages, ceil_div(product.inputs, inputs), (target.shared_bytes - 1024) // stage)
-    return GroupedTiles(height, outputs, inputs, max(stages, 2), warps)
+    return GroupedTiles(height, outputs, inputs, max(stages, 2), warps, band)
