@@ -94,6 +94,7 @@ def sample_triton(
         *(logits, cutoffs, rows, state.params, state.computed, behind, scores, winners),
         VOCAB=vocab,
         TILE=_TILE,
+        COMPILED=logits.is_cuda,
         num_warps=8,
     )
     runtime.launch(
@@ -115,7 +116,20 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _noise(low: tl.tensor, high: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
+def _log(x: tl.tensor, COMPILED: tl.constexpr) -> tl.tensor:
+    """One instruction, good to 4e-7. `tl.log` takes dozens, but Triton's interpreter has it."""
+    if COMPILED:
+        y = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1)
+        y *= 0.6931471805599453
+    else:
+        y = tl.log(x)
+    return y
+
+
+@triton.jit
+def _noise(
+    low: tl.tensor, high: tl.tensor, position: tl.tensor, token: tl.tensor, COMPILED: tl.constexpr
+) -> tl.tensor:
     inner = _mix(low ^ _mix(position + _mix(high + 1)))
     outer = _mix(high + _mix(position ^ _mix(low + 2)))
     bits = _mix(_mix(token ^ inner) + outer) & 0x7FFFFFFF
@@ -123,14 +137,14 @@ def _noise(low: tl.tensor, high: tl.tensor, position: tl.tensor, token: tl.tenso
     # An unlikely token wins only when u is tiny. There floats are dense but 1 - u would round,
     # so -log(1 - u) comes from its series.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4))))
-    return -tl.log(tl.where(u < 1 / 32, series, -tl.log(1 - u)))
+    return -_log(tl.where(u < 1 / 32, series, -_log(1 - u, COMPILED)), COMPILED)
 
 
 @triton.jit
 def _best_of_tile(
     logits: tl.tensor, cutoffs: tl.tensor, rows: tl.tensor, row_params: tl.tensor,
     computed: tl.tensor, behind: tl.tensor, scores: tl.tensor, winners: tl.tensor,
-    VOCAB: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    VOCAB: tl.constexpr, TILE: tl.constexpr, COMPILED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     await_previous(PDL)
     entry = tl.program_id(1)
@@ -143,7 +157,7 @@ def _best_of_tile(
         low = int_param(row_params, row, col.SEED_LOW).to(tl.uint32)
         high = int_param(row_params, row, col.SEED_HIGH).to(tl.uint32)
         position = position_of(computed, row, behind, entry).to(tl.uint32)
-        x = x * (1 / temperature) + _noise(low, high, position, token.to(tl.uint32))
+        x = x * (1 / temperature) + _noise(low, high, position, token.to(tl.uint32), COMPILED)
     best = tl.max(x)
     at = entry * tl.num_programs(0) + tl.program_id(0)
     tl.store(scores + at, best)
