@@ -73,7 +73,7 @@ def charges(events: list[Event], steps: list[Step]) -> Iterator[tuple[str, Step,
     starts = [step.began for step in steps]
     clock = min((event["ts"] for event in ran), default=0.0)
     for event in ran:
-        launch = launched.get(event["args"]["correlation"], event["ts"])
+        launch: float = launched.get(event["args"]["correlation"]) or event["ts"]
         step = steps[max(bisect.bisect(starts, launch) - 1, 0)]
         began, ended = max(event["ts"], clock), event["ts"] + event["dur"]
         yield IDLE, step, (began - clock) / 1e6

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -48,16 +49,17 @@ class Profiler:
         profile, path = trace
         profile.stop()
         profile.export_chrome_trace(str(path))
+        if not path.is_file():  # torch only logs a failure
+            raise OSError(f"the trace could not be written to {path}")
         return str(path)
 
     def label(self, stage: str, plan: StepPlan) -> contextlib.AbstractContextManager[Any]:
         if not self._active:
             return contextlib.nullcontext()
-        decodes = plan.counts.count(1)
-        name = (
-            f"{stage}: {len(plan.counts) - decodes} prefills "
-            f"({sum(plan.counts) - decodes} tokens), {decodes} decodes"
-        )
+        draws = Counter(plan.sampled)  # a decode draws from each of its tokens, drafts included
+        prefills = [count for entry, count in enumerate(plan.counts) if count > draws[entry]]
+        decodes = len(plan.counts) - len(prefills)
+        name = f"{stage}: {len(prefills)} prefills ({sum(prefills)} tokens), {decodes} decodes"
         return torch.profiler.record_function(name) if self._trace else torch.cuda.nvtx.range(name)
 
     def _trace_path(self, prefix: str) -> Path:

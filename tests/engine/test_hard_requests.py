@@ -151,3 +151,25 @@ def test_a_profile_labels_each_step_with_its_prefills_and_decodes(tiny_llama, tm
         "forward: 2 prefills (12 tokens), 0 decodes",
         *["forward: 0 prefills (0 tokens), 2 decodes"] * 2,
     ]
+
+
+def test_a_profile_counts_a_step_that_verifies_drafts_as_decodes(tiny_llama, tmp_path):
+    drafts = {"model": tiny_llama, "num_speculative_tokens": 3, "adaptive": False}
+    traces = {"torch_profiler_dir": tmp_path}
+    with start(tiny_llama, speculative_config=drafts, profiler_config=traces) as llm:
+        llm.start_profile()
+        generate(llm, [random_ids(5), random_ids(7)], 9)
+        events = json.loads(Path(llm.stop_profile()).read_text())["traceEvents"]
+    first, *rest = [event["name"] for event in events if event["name"].startswith("forward: ")]
+    assert first == "forward: 2 prefills (12 tokens), 0 decodes"
+    assert len(rest) < 8 and set(rest) == {"forward: 0 prefills (0 tokens), 2 decodes"}
+
+
+def test_a_trace_that_cannot_be_written_is_an_error_and_the_engine_goes_on(tiny_llama, tmp_path):
+    with start(tiny_llama, profiler_config={"torch_profiler_dir": tmp_path}) as llm:
+        llm.start_profile("long" * 80)
+        with pytest.raises(OSError, match=r"too long|could not be written"):
+            llm.stop_profile()
+        llm.start_profile()
+        generate(llm, [random_ids(5)], 1)
+        assert Path(llm.stop_profile()).is_file()
