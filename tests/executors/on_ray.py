@@ -35,10 +35,10 @@ COMMON = {"device": "cpu", "skip_tokenizer_init": True}
 SPLIT = COMMON | {"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
 
 
-def two_nodes():
+def two_nodes(first=1):
     cluster = Cluster()
-    for _ in range(2):
-        cluster.add_node(num_cpus=1, object_store_memory=80 * 2**20, include_dashboard=False)
+    for cpus in (first, 1):
+        cluster.add_node(num_cpus=cpus, object_store_memory=80 * 2**20, include_dashboard=False)
     ray.init(cluster.address)
 
 
@@ -88,6 +88,18 @@ def replicas_and_crashes():
         wait_until(lambda: all(map(has_exited, ranks)) and len(ranks_under()) == 2, 60)
         seen["groups"], ranks = len(groups()), ranks_under()
     return seen | {"cleared": is_clear(ranks)}
+
+
+def spread_experts():
+    two_nodes(first=2)
+    options = {"enable_expert_parallel": True, "enable_eplb": True, "data_parallel_backend": "ray"}
+    with LLM(model, data_parallel_size=2, **options, **COMMON) as llm:
+        seen = {"tokens": [tokens_of(llm)], "groups": [len(groups())]}
+        for size in (3, 2):
+            llm.scale_elastic_ep(size)
+            seen["tokens"].append(tokens_of(llm))
+            seen["groups"].append(len(groups()))
+    return seen
 
 
 def in_the_current_group():

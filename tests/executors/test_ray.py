@@ -14,6 +14,7 @@ from hotloop.protocol.address import private_folder
 from tests.client.support import ROOT
 from tests.engine.support import start
 from tests.executors.support import tokens_of
+from tests.experts.support import save_skewed
 
 # With process ids of its own too, nothing that Ray starts can outlive the script.
 ISOLATED = ["unshare", "-rnpf", "--mount-proc", "--kill-child", "setsid"]
@@ -64,6 +65,14 @@ def test_replicas_are_placed_and_a_killed_core_gives_its_room_to_the_next(tiny_l
     seen, _ = on_ray("replicas_and_crashes", tiny_llama)
     assert seen["tokens"] == seen["afterwards"] == expected
     assert (seen["nodes"], seen["groups"], seen["cleared"]) == (2, 2, True)
+
+
+@pytest.mark.slow
+def test_experts_spread_over_nodes_give_the_tokens_of_one_rank_as_the_group_changes(tmp_path):
+    with start(model := save_skewed(tmp_path)) as llm:
+        alone = tokens_of(llm)
+    seen, _ = on_ray("spread_experts", model)
+    assert seen == {"tokens": [alone] * 3, "groups": [2, 3, 2]}
 
 
 @pytest.mark.slow

@@ -23,7 +23,6 @@ def test_real_models(model, tensor, stages):
         assert tokens_of(llm, max_tokens=8) == expected
 
 
-@pytest.mark.slow
 def test_tensor_and_pipeline_together_with_a_trace_from_each_rank(tiny_llama, tmp_path):
     with start(tiny_llama) as llm:
         expected = tokens_of(llm)
