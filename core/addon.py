@@ -40,5 +40,5 @@ class Addon:
     def settle(self, batch: Batch, result: StepResult) -> None:
         """The step's result has come, and its tokens are about to be confirmed."""
 
-    def forget_media(self) -> None:
-        """Nothing that was computed from images or audio may be used again."""
+    def clear_cache(self) -> None:
+        """Nothing that it has kept of the model's results may be used again."""

@@ -35,7 +35,7 @@ class Encoding(Addon):
         """Items of the requests in the engine."""
         self._cached: OrderedDict[bytes, np.ndarray] = OrderedDict()
         """Each item's rows, least recently used first."""
-        self.forget_media()
+        self.clear_cache()
         self._in_step: set[bytes] = set()
         self._step_rows = 0
         """The digests of the items that the step being planned reads, and their rows."""
@@ -43,7 +43,7 @@ class Encoding(Addon):
         self._seconds = 0.0
         metrics.sources.append(self._measure)
 
-    def forget_media(self) -> None:
+    def clear_cache(self) -> None:
         self._cached.clear()
         self._free = np.arange(self._capacity, dtype=np.int32)
 

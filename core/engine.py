@@ -228,7 +228,7 @@ class EngineCore:
                     self.transfers.forget(new_weights=False)
                 reply(is_reset)
             case media.ResetMediaCache():
-                self.scheduler.reset_media_cache()
+                self.scheduler.clear_addon_caches()
                 reply(None)
             case _ if isinstance(operation, lora.Operation):
                 self.adapters.call(operation, reply)

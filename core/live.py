@@ -184,7 +184,7 @@ class Live:
         if sleep.mode == "abort":
             self._end_all(EngineUnavailableError("the engine went to sleep during this request"))
         self._scheduler.reset_prefix_cache(reset_running_requests=True)
-        self._scheduler.reset_media_cache()
+        self._scheduler.clear_addon_caches()
         level = max(sleep.level, state.sleep_level if "weights" in state.asleep else 0)
         if (tuple(state.asleep), state.sleep_level) == (_TAGS, level):
             return
@@ -272,7 +272,7 @@ class Live:
     def _start_over(self) -> None:
         scheduler = self._scheduler
         scheduler.reset_prefix_cache(reset_running_requests=True)
-        scheduler.reset_media_cache()
+        scheduler.clear_addon_caches()
         scheduler.kv.change_weights(self.state.weights_version)
         for request in scheduler.requests.values():
             request.block_keys.clear()

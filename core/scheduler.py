@@ -98,9 +98,9 @@ class Scheduler:
         self.kv.pool.forget_prefixes()
         return True
 
-    def reset_media_cache(self) -> None:
+    def clear_addon_caches(self) -> None:
         for addon in self.addons:
-            addon.forget_media()
+            addon.clear_cache()
 
     def _continue_running(self, batch: Batch) -> None:
         runs = self.running

@@ -13,7 +13,7 @@ from hotloop.kernels.matmul_few import FewTiles
 from hotloop.kernels.matmul_many import ManyTiles
 from hotloop.kernels.matvec import MatvecTiles
 from hotloop.kernels.operands import SCALE_BLOCK, Weight
-from hotloop.kernels.runtime import Target, ceil_div, power_of_two
+from hotloop.kernels.runtime import Target, ceil_div, power_of_two, round_up
 
 Tiles = MatvecTiles | FewTiles | ManyTiles | None
 """None leaves the product to cuBLAS."""
@@ -38,7 +38,7 @@ class Product(NamedTuple):
 
 def bucket(tokens: int) -> int:
     """A power of two, or a multiple of 64 among the sizes that large decode batches have."""
-    return ceil_div(tokens, 64) * 64 if 128 < tokens <= 512 else power_of_two(tokens)
+    return round_up(tokens, 64) if 128 < tokens <= 512 else power_of_two(tokens)
 
 
 def choose(tokens: int, weight: Weight, dtype: torch.dtype, adds: bool, target: Target) -> Tiles:
@@ -91,7 +91,8 @@ def _long_gated(product: Product, tall: ManyTiles, target: Target) -> ManyTiles 
     # These two fill shared memory, in which a bias would need room as well.
     if tall.outputs == 256 and target.shared_bytes >= 227 * 1024 and not product.biased:
         short_waves = waves * 2 * product.bucket / product.tokens
-        if product.bucket % 128 and (short_waves < 3 or short_waves % 1 > 0.9):
+        little_waste = short_waves < 3 or short_waves % 1 > 0.9
+        if product.bucket % 128 and little_waste:
             return tall._replace(tokens=64, stages=5, warps=4)  # a tall tile would be half empty
         if waves <= 2:
             return tall._replace(stages=4)  # reading the weights is still the limit

@@ -67,6 +67,10 @@ def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
 
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
 def tiled(tensor: torch.Tensor, *tile: int) -> Any:
     """A descriptor through which a kernel moves whole tiles: by TMA on Hopper, else by pointers."""
     from triton.tools.tensor_descriptor import TensorDescriptor

@@ -9,7 +9,7 @@ from hotloop.protocol.plan import StepPlan
 
 
 class Addon:
-    """A worker calls these in the order in which they stand here. A plain engine has no addon."""
+    """A worker calls these in the order in which they stand here. A plain GPU engine has none."""
 
     operations: ClassVar[UnionType | tuple[()]] = ()
     """The control calls that it answers."""

@@ -85,7 +85,7 @@ def carve(
     allocate: Callable[[int, torch.device], Tensor] | None = None,
 ) -> list[Tensor]:
     """Uninitialized tensors like the given meta tensors, all in one allocation."""
-    sizes = [-(-like.nbytes // _ALIGNMENT) * _ALIGNMENT for like in shapes]
+    sizes = [runtime.round_up(like.nbytes, _ALIGNMENT) for like in shapes]
     with needing(sum(sizes), purpose, device):
         arena = (allocate or _allocate)(sum(sizes), device)
     return [

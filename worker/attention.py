@@ -9,6 +9,7 @@ from hotloop.kernels.attention import attend_triton
 from hotloop.kernels.attention_cpu import attend_singles, suits
 from hotloop.kernels.attention_torch import attend_torch, pad_batches
 from hotloop.kernels.attention_work import Entries, HeadLayout, WorkPlanner
+from hotloop.kernels.runtime import round_up
 from hotloop.protocol.config import EngineConfig
 from hotloop.worker.batch import Attend
 from hotloop.worker.tables import Tables
@@ -89,31 +90,35 @@ class TritonAttention:
         self._planner, self._block_table, self._tables = planner, block_table, tables
         self._narrow, self._wide = lists
         self._scratch = planner.scratch(lists.device)
-        self._grids: dict[int, list[Grid]] = {}
-        most = config.max_num_seqs * planner.decode
-        largest_decode = min((size for size in config.graph_sizes if size >= most), default=2**62)
-        for size in config.graph_sizes:
-            requests = min(size, config.max_num_seqs)
-            decode = (planner.most_narrow(size, requests), 0)
-            mixed = (
-                planner.most_narrow(size, min(requests, _DECODES_BESIDE_PREFILLS)),
-                planner.most_wide(size, min(requests, _PREFILLS_IN_A_GRAPH)),
-            )
-            self._grids[size] = [decode] * (size <= largest_decode or not mixed[1])
-            self._grids[size] += [mixed] * bool(mixed[1])
+        self._grids = {size: self._choose_grids(size, config) for size in config.graph_sizes}
+
+    def _choose_grids(self, tokens: int, config: EngineConfig) -> list[Grid]:
+        """One for decodes and then one with room for prefills, if this size has a use for both."""
+        planner, requests = self._planner, min(tokens, config.max_num_seqs)
+        decode = (planner.most_narrow(tokens, requests), 0)
+        wide = planner.most_wide(tokens, min(requests, _PREFILLS_IN_A_GRAPH))
+        if not wide:
+            return [decode]
+        mixed = (planner.most_narrow(tokens, min(requests, _DECODES_BESIDE_PREFILLS)), wide)
+        largest_decode = config.max_num_seqs * planner.decode
+        if any(largest_decode <= size < tokens for size in config.graph_sizes):
+            return [mixed]
+        return [decode, mixed]
 
     @staticmethod
     def lists_shape(planner: WorkPlanner, config: EngineConfig) -> tuple[int, ...]:
         bounds = (config.max_num_batched_tokens, config.max_num_seqs)
         most = max(planner.most_narrow(*bounds), planner.most_wide(*bounds))
-        return 2, -(-most // 16) * 16, planner.fields
+        return 2, round_up(most, 16), planner.fields
 
     def graph_grids(self, tokens: int) -> list[Grid]:
         return self._grids[tokens]
 
     def stage(self, entries: Entries, graph_tokens: int | None, mixed: bool = False) -> Grid:
         narrow, wide = self._planner.plan(entries)
-        grids = self._grids[graph_tokens][-1 if mixed else 0 :] if graph_tokens else []
+        grids = self._grids[graph_tokens] if graph_tokens else []
+        if mixed:
+            grids = grids[-1:]
         fitting = (grid for grid in grids if len(narrow) <= grid[0] and len(wide) <= grid[1])
         grid = next(fitting, (len(narrow), len(wide)))
         for table, items, length in ((self._narrow, narrow, grid[0]), (self._wide, wide, grid[1])):

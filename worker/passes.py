@@ -65,7 +65,7 @@ class Pass:
         decode: the most tokens of a request that is not in its prefill.
         """
         self._graph_sizes = config.graph_sizes
-        tokens = -(-config.max_num_batched_tokens // 16) * 16
+        tokens = runtime.round_up(config.max_num_batched_tokens, 16)
         shapes = shapes | {
             "entries": (config.max_num_seqs + 1, 3),
             "ids": (tokens,),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hotloop.kernels.inputs import scatter
+from hotloop.kernels.runtime import round_up
 from hotloop.worker import arena
 
 _LEAST_UPLOAD = 1 << 18
@@ -18,7 +19,7 @@ class Tables:
     """Named tables in one allocation, so that a single kernel can patch them all."""
 
     def __init__(self, shapes: dict[str, tuple[int, ...]], device: torch.device) -> None:
-        sizes = [math.ceil(math.prod(shape) / 16) * 16 for shape in shapes.values()]
+        sizes = [round_up(math.prod(shape), 16) for shape in shapes.values()]
         like = torch.empty(sum(sizes), dtype=torch.int32, device="meta")
         (self._memory,) = arena.carve([like], device, "the request state")
         self._tables = {

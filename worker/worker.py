@@ -7,7 +7,7 @@ import msgspec
 import torch
 
 from hotloop.kernels import runtime
-from hotloop.protocol import extend, live, lora
+from hotloop.protocol import extend, live
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.config import DeviceInfo, EngineConfig, MemoryReport, ModelInfo
 from hotloop.protocol.messages import CallResult, StartProfile, StopProfile, WorkerOperation
@@ -18,7 +18,6 @@ from hotloop.worker.arena import Arenas
 from hotloop.worker.extension import Extension
 from hotloop.worker.live.calls import LiveCalls
 from hotloop.worker.loading import load_model
-from hotloop.worker.lora.overlay import LoRAOverlay
 from hotloop.worker.parallel.group import Ranks
 from hotloop.worker.profiler import Profiler
 from hotloop.worker.runner import PendingStep, Runner
@@ -104,14 +103,13 @@ class Worker:
         for addon in self.addons:
             if isinstance(operation, addon.operations):
                 return addon.call(operation)
+        if isinstance(operation, self.runner.overlay.operations):
+            return self.runner.overlay.call(operation)
         if isinstance(operation, StartProfile):
             self.profiler.start(operation.prefix)
             return None
         if isinstance(operation, StopProfile):
             return self.profiler.stop()
-        if isinstance(operation, lora.WorkerOperation):
-            assert isinstance(self.runner.overlay, LoRAOverlay)
-            return self.runner.overlay.call(operation)
         if isinstance(operation, extend.Operation):
             return self.extension.call(operation)
         assert isinstance(operation, live.WorkerOperation)

@@ -1,4 +1,7 @@
-"""Each pair that docs/limits.md lists is refused at start-up, by an error that says why."""
+"""The pairs that docs/limits.md lists are refused at start-up, by an error that says why.
+
+Those that need a particular checkpoint or a supervisor are tested beside their features.
+"""
 
 import functools
 

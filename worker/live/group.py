@@ -14,6 +14,7 @@ from torch import Tensor
 from hotloop.protocol.errors import ConfigError
 from hotloop.protocol.live import JoinGroup
 from hotloop.worker.parallel.default_group import address_facing
+from hotloop.worker.parallel.group import connect_gloo
 
 T = TypeVar("T")
 
@@ -76,13 +77,9 @@ class Group:
         self._backend = None
 
     def _connect(self, join: JoinGroup, rank: int) -> None:
-        c10d: Any = dist
         if join.backend == "gloo":
-            options = c10d.ProcessGroupGloo._Options()
             address = join.address if rank == 0 else address_facing(join.address)
-            options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]
-            options._timeout = timedelta(seconds=join.timeout)
-            self._backend = c10d.ProcessGroupGloo(self.store, rank, join.world_size, options)
+            self._backend = connect_gloo(self.store, rank, join.world_size, address, join.timeout)
         else:
             torch.cuda.set_device(self.device)
             self._backend = _nccl(self.store, rank, join)

@@ -32,6 +32,8 @@ _ADAPTED = "lora"
 class LoRAOverlay(Overlay):
     """It wraps the model's products. Outside `forward` and `logits` they are the base model's."""
 
+    operations = lora.WorkerOperation
+
     def __init__(self, model: CausalLM, config: EngineConfig, arenas: Arenas) -> None:
         super().__init__(model)
         assert config.lora is not None

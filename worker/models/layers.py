@@ -104,9 +104,12 @@ class Linear(Loadable):
         self.register_buffer("scales", None)
 
     def slots(self) -> Iterator[Slot]:
+        if self.tied:
+            return
         start = 0
-        for source, outputs in () if self.tied else self.sources.items():
-            rows = slice(start, start := start + outputs)
+        for source, outputs in self.sources.items():
+            rows = slice(start, start + outputs)
+            start += outputs
             scales = None if self.scales is None else self.scales[:, rows]
             yield Slot(f"{source}.weight", self.weight[rows], scales, self.stored_transposed)
             if self.bias is not None:

@@ -20,6 +20,14 @@ _LARGE_ELEMENTS = 2**22
 c10d: Any = dist
 
 
+def connect_gloo(store: Any, rank: int, size: int, host: str, timeout: float) -> Any:
+    """A gloo backend that listens on `host` alone, which only torch's private options allow."""
+    options = c10d.ProcessGroupGloo._Options()
+    options._devices = [c10d.ProcessGroupGloo.create_device(hostname=host)]
+    options._timeout = timedelta(seconds=timeout)
+    return c10d.ProcessGroupGloo(store, rank, size, options)
+
+
 class GroupError(RuntimeError):
     """A collective failed, nearly always because another rank did. The group is of no more use."""
 
@@ -60,15 +68,15 @@ class Group:
         """Wait for the others who give this name, which must be new to the store."""
         if size == 1:
             return cls()
-        store, is_nccl = dist.PrefixStore(name, store), wiring.backend == "nccl"
-        if is_nccl and not dist.is_nccl_available():
+        store = dist.PrefixStore(name, store)
+        if wiring.backend != "nccl":
+            with _failing("connecting"):
+                return cls(connect_gloo(store, rank, size, wiring.host, wiring.timeout))
+        if not dist.is_nccl_available():
             raise ConfigError(f"several GPUs need NCCL, which PyTorch {torch.__version__} lacks")
-        options = c10d.ProcessGroupNCCL.Options() if is_nccl else c10d.ProcessGroupGloo._Options()
+        options = c10d.ProcessGroupNCCL.Options()
         options._timeout = timedelta(seconds=wiring.timeout)
         with _failing("connecting"):
-            if not is_nccl:
-                options._devices = [c10d.ProcessGroupGloo.create_device(hostname=wiring.host)]
-                return cls(c10d.ProcessGroupGloo(store, rank, size, options))
             torch.cuda.set_device(wiring.device)
             group = cls(c10d.ProcessGroupNCCL(store, rank, size, options))
         group._exercise(wiring.device)
