@@ -101,9 +101,13 @@ class WorkPlanner:
         if not self.fill or not len(items):
             return items
         share = max(ceil_div(int(lengths.sum()), self.fill), self.least_part)
-        if 2 * lengths[0] < 3 * share:
+        if 2 * lengths[0] >= 3 * share:
+            parts = np.maximum((lengths + share // 2) // share, 1)
+        elif self.fill // 2 < len(items) <= 4 * self.fill:
+            # These all run at once, and the longest would end alone, too few to keep memory busy.
+            parts = 1 + (lengths > lengths[min(self.fill, len(items) // 2)] + 2 * self.least_part)
+        else:
             return items
-        parts = np.maximum((lengths + share // 2) // share, 1)
         items[:, 4] = parts
         items = items.repeat(parts, axis=0)
         items[:, 3] = _indices_within(parts)

@@ -116,6 +116,15 @@ def test_a_long_context_is_split_and_merged(dtype):
     check(step)
 
 
+def test_the_longer_contexts_of_a_batch_that_runs_at_once_are_halved():
+    layout = HeadLayout(8, 4, 16, 64, torch.float16, torch.float16)
+    planner = WorkPlanner(layout, runtime.target_of(DEVICE))
+    step = Step([(450, 1)] * (planner.fill // 2) + [(300, 1)] * (planner.fill + 1), layout)
+    narrow, _ = planner.plan(step.entries)
+    assert narrow[:, 4].tolist() == [2] * (planner.fill // 2 * 2) + [1] * (planner.fill + 1)
+    check(step)
+
+
 def test_lengths_come_from_the_device_when_the_host_overestimates(dtype):
     step = Step([(5, 1), (200, 1)], HeadLayout(4, 1, 128, 64, dtype, dtype))
     step.entries = step.entries._replace(starts=step.entries.starts + 1000)
@@ -193,7 +202,7 @@ def test_work_lists_cover_each_token_once_and_stay_within_their_bounds(seed):
         planner = WorkPlanner(layout, hopper, rng.random() < 0.2, decode)
         count = rng.integers(1, rng.choice([4, 300]))
         counts = np.where(rng.random(count) < rng.random(), decode, rng.integers(1, 90, count))
-        starts = (2 ** rng.uniform(0, 16, count)).astype(int)
+        starts = (2 ** rng.uniform(rng.choice([0, 15]), 16, count)).astype(int)
         narrow, wide = planner.plan(
             Entries(np.arange(count), starts, counts, counts.cumsum() - counts)
         )
