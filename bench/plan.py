@@ -15,6 +15,8 @@ class Start:
     workloads: list[str]
     settings: dict[str, Any]
     """Arguments for `LLM`. All others keep the engine's defaults."""
+    report_capacity: bool = False
+    """One start does. A workload's own settings, such as a longer context, would change it."""
 
 
 def plan_starts(
@@ -41,7 +43,7 @@ def plan_starts(
         (name for name in workloads if engine in WORKLOADS[name].engines),
         key=lambda name: WORKLOADS[name].measure is not None,
     )
-    starts = [Start([], base)]
+    starts = [Start([], base, report_capacity=True)]
     for name in names:
         settings = _settings_for(name, engine, names, shape, base, overrides)
         if all(start.settings != settings for start in starts):

@@ -35,17 +35,17 @@ class Run:
             cache = (self.cache_dir or Path(scratch)) / engine / self.shape.name
             environment = Environment(engine, cache, Path(scratch), self.peer_path)
             broken = []
-            for index, start in enumerate(starts):
+            for start in starts:
                 # Starts are costly, so settings that failed to start are not tried again.
                 if start.settings in broken:
                     continue
-                if not self._start(environment, start, report_capacity=index == 0):
+                if not self._start(environment, start):
                     broken.append(start.settings)
 
     def records(self) -> list[Record]:
         return [record for record in results.read([self.out]) if record.run == self.id]
 
-    def _start(self, environment: Environment, start: Start, report_capacity: bool) -> bool:
+    def _start(self, environment: Environment, start: Start) -> bool:
         """Run a start's workloads. False if the engine cannot be started with its settings."""
         record = Record(
             run=self.id,
@@ -73,7 +73,7 @@ class Run:
                 caches=caches,
                 out=str(self.out),
                 started_file=str(environment.scratch / "started"),
-                report_capacity=report_capacity,
+                report_capacity=start.report_capacity,
             )
             return self._finish(environment, job)
 

@@ -23,7 +23,7 @@ from bench.trial import Trial
 from bench.workloads import WORKLOADS
 
 CAPACITY = "kv_cache"
-"""Recorded like a workload, by the first start of each engine."""
+"""Recorded like a workload, by each engine's first start with the command's own settings."""
 
 
 @dataclass(frozen=True)

@@ -195,6 +195,15 @@ def test_workloads_share_a_start_wherever_their_settings_allow():
     assert starts("vllm", further, max_model_len=32_768) == [["long_context", "steady"]]
 
 
+def test_the_kv_capacity_is_reported_once_and_only_at_the_commands_own_settings():
+    def reporting(*workloads):
+        planned = plan_starts("hotloop", Shape.load("llama-3.1-8b"), "cuda", workloads, {}, 2)
+        return [start.workloads for start in planned if start.report_capacity]
+
+    assert reporting("long_context", "startup", "steady") == [["startup", "steady"]]
+    assert reporting("long_context", "lora") == []
+
+
 def test_settings_that_a_workload_cannot_run_under_are_refused():
     with pytest.raises(ValueError, match="context of 32064"):
         starts("hotloop", ["long_context"], max_model_len=8192)
