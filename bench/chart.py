@@ -21,7 +21,7 @@ class Panel:
 
 
 def panels(records: Iterable[Record], label: str, pool: bool) -> list[Panel]:
-    """One for each setup and peer, with each workload's main figure and the start times."""
+    """One for each setup and peer, fullest first, with the main figures and the start times."""
     found = []
     for setup, rows in compare(records, pool).items():
         for peer in engines_in(rows) if setup.label == label else ():
@@ -30,7 +30,7 @@ def panels(records: Iterable[Record], label: str, pool: bool) -> list[Panel]:
                 version = shown[0].by_engine[peer].versions.get(peer, "")
                 speedups = {row.title: row.speedup(peer) or 0.0 for row in shown}
                 found.append(Panel(setup, f"{TITLES[peer]} {version}".strip(), speedups))
-    return found
+    return sorted(found, key=lambda panel: -len(panel.speedups))
 
 
 def _headline(row: Row) -> bool:
