@@ -33,7 +33,7 @@ def check_address(address: str, key: str | None) -> None:
         raise ConfigError(f"an address is ipc://PATH or tcp://HOST:PORT, got {address!r}")
     elif int(tcp[3]) > 65535:
         raise ConfigError(f"{address} has no valid port: the highest is 65535")
-    elif not isinstance(key, str) or len(key) < _SHORTEST_KEY:
+    elif not isinstance(key, str) or len(key.strip()) < _SHORTEST_KEY:
         raise ConfigError(
             f"{address} needs a key of at least {_SHORTEST_KEY} characters, the same for the "
             "engine and its clients; `openssl rand -hex 32` makes one"
@@ -91,7 +91,7 @@ def client_options(address: str, key: str | None) -> dict[int, Any]:
 
 def _secret(key: str) -> bytes:
     """Slow to derive, so that guessing the key from a recorded handshake is slow."""
-    password = key.encode(errors="surrogateescape")
+    password = key.strip().encode(errors="surrogateescape")  # a key file ends with a newline
     return z85.encode(hashlib.scrypt(password, salt=b"hotloop", n=2**14, r=8, p=1, dklen=32))
 
 

@@ -171,6 +171,11 @@ def test_sockets_are_private_and_tcp_listens_only_where_it_was_told(ipc, tcp):
     assert [ip for ip, number in listening if number == port] == ["127.0.0.1"]
 
 
+def test_a_key_may_keep_the_newline_of_its_file(tcp):
+    with LLM.connect(tcp.address, key=f"{KEY}\n") as llm:
+        assert llm.get_stats().num_blocks > 0
+
+
 def test_a_wrong_key_or_address_gives_a_clear_error(tcp, folder):
     with pytest.raises(EngineDeadError, match="key is wrong"):
         LLM.connect(tcp.address, key="another key, just as long")
@@ -179,6 +184,7 @@ def test_a_wrong_key_or_address_gives_a_clear_error(tcp, folder):
     for address, key, problem in [
         (tcp.address, None, "needs a key"),
         (tcp.address, "short", "needs a key"),
+        (tcp.address, "short" + " " * 16, "needs a key"),
         ("127.0.0.1:8000", None, "ipc://PATH or tcp://HOST:PORT"),
         ("ipc://" + "x" * 200, None, "1 to 103 bytes"),
         ("ipc://engine", KEY, "tcp:// only"),
