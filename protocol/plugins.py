@@ -18,11 +18,18 @@ def import_class(what: str, name: str, base: type = object) -> type:
     try:
         found = pkgutil.resolve_name(name)
     except (Exception, SystemExit) as error:
-        raise ConfigError(f"{what}: cannot import {name!r}: {summary(error)}") from error
+        raise ConfigError(f"{what}: cannot import {name!r}: {import_problem(error)}") from error
     if not isinstance(found, type) or not issubclass(found, base):
         kind = "a class" if base is object else f"a subclass of {base.__module__}.{base.__name__}"
         raise ConfigError(f"{what}: {name!r} is not {kind}")
     return found
+
+
+def import_problem(error: BaseException) -> str:
+    """An installed command, unlike `python -m`, does not import from the current folder."""
+    if isinstance(error, ModuleNotFoundError):
+        return f"{summary(error)}; install it, or add its folder to PYTHONPATH"
+    return summary(error)
 
 
 def summary(error: BaseException) -> str:

@@ -15,6 +15,7 @@ from hotloop.client.transport.base import Transport
 from hotloop.protocol.args import EngineArgs
 from hotloop.protocol.errors import ConfigError, EngineDeadError
 from hotloop.protocol.messages import GetMetrics
+from hotloop.protocol.plugins import import_problem
 
 _log = logging.getLogger(__name__)
 _EXIT_SECONDS = 5
@@ -35,7 +36,8 @@ def make_loggers(args: EngineArgs, factories: Sequence[StatLoggerFactory]) -> li
         try:
             logger = (pkgutil.resolve_name(source) if isinstance(source, str) else source)(args)
         except Exception as error:
-            raise ConfigError(f"stat_loggers: {source!r} cannot be made: {error!r}") from error
+            problem = import_problem(error)
+            raise ConfigError(f"stat_loggers: {source!r} cannot be made: {problem}") from error
         if not callable(getattr(logger, "log", None)):
             raise ConfigError(f"stat_loggers: {source!r} made {logger!r}, which has no log method")
         loggers.append(logger)

@@ -116,7 +116,7 @@ def test_sampling_replays_from_a_graph_unless_a_request_uses_a_processor(tiny_ll
 @pytest.mark.parametrize(
     ("name", "problem"),
     [
-        ("no_such:Module", "cannot import"),
+        ("no_such:Module", "cannot import.*PYTHONPATH"),
         ("tests.extend.plugins:Tools", "not a subclass"),
         ("tests.extend.plugins:Keyless", "Keyless.arguments must be"),
     ],

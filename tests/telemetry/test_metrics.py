@@ -142,7 +142,7 @@ def test_stat_loggers_get_the_last_interval_under_the_served_name(tiny_chat):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"stat_loggers": ["no_such_module:Logger"]}, "no_such_module"),
+        ({"stat_loggers": ["no_such_module:Logger"]}, "no_such_module.*PYTHONPATH"),
         ({"stat_loggers": ["builtins:str"]}, "no log method"),
         ({"stat_loggers": ["builtins:str"], "multiprocess": False}, "multiprocess=False"),
     ],
