@@ -180,12 +180,12 @@ def _places(value, path=()):
 
 
 def _edges(value):
-    numbers = []
+    edges = [value + "\0", "x" * 300] if type(value) is str else []  # neither can name a file
     if value is None or type(value) is int:
-        numbers += [0, 1, -1, (value or 2) + 1, 2**30, 2**62, 2**64]
+        edges += [0, 1, -1, (value or 2) + 1, 2**30, 2**62, 2**64]
     if value is None or type(value) is float:
-        numbers += [0.0, 1.0, 5e-324, 1e-30, 1e30, 1e308, math.nan]
-    return [..., None, value is not True, "a", [], [{}], {"a": 1}, *numbers]
+        edges += [0.0, 1.0, 5e-324, 1e-30, 1e30, 1e308, math.nan]
+    return [..., None, value is not True, "a", [], [{}], {"a": 1}, *edges]
 
 
 def _fitting(kind, valid):

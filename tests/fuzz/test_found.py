@@ -18,7 +18,7 @@ from tests.fuzz.mutator import differ
 from tests.fuzz.subjects import CONFIG, SMALL, SUBJECTS, TWO, Subject, adapter
 
 YARN, POOLING, TOKENIZER = "llama-yarn-mscale", "hotloop-pooling.json", "tokenizer.json"
-ROPE = "rope_parameters"
+ROPE, SENTENCES, MODULES = "rope_parameters", "sentence-transformer", "modules.json"
 TEMPLATE = {"type": "TemplateProcessing", "pair": [], "special_tokens": {}}
 TEMPLATE["single"] = [{"SpecialToken": {"id": "absent", "type_id": 0}}]
 
@@ -50,6 +50,8 @@ FILES = {
         {("pooling", "head", 0, "outputs"): -1},
         "outputs",
     ),
+    "a null in a module's path": (SENTENCES, MODULES, {(2, "path"): "2_\0"}, "null byte"),
+    "an overlong module path": (SENTENCES, MODULES, {(3, "path"): "x" * 300}, "name too long"),
     "a far token id": ("byte-level", TOKENIZER, {("model", "vocab", "a"): 2**30}, "has the id"),
     "merges without their prefix": (
         "byte-level",

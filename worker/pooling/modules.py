@@ -52,11 +52,11 @@ class Prompts(msgspec.Struct):
 
 
 def read(path: Path, kind: type[T], otherwise: T | None = None) -> T:
-    if otherwise is not None and not path.exists():
-        return otherwise
     try:
+        if otherwise is not None and not path.exists():
+            return otherwise
         return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=kind)
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
         raise CheckpointError(f"cannot use {path}: {error}") from None
 
 
