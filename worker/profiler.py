@@ -13,6 +13,8 @@ from hotloop.protocol.args import ProfilerConfig
 from hotloop.protocol.errors import ConfigError
 from hotloop.protocol.plan import StepPlan
 
+_LONGEST_PREFIX = 200  # bytes, which leaves room for the rest of a file's name
+
 
 class Profiler:
     def __init__(self, config: ProfilerConfig | None, device: torch.device) -> None:
@@ -63,8 +65,22 @@ class Profiler:
         return torch.profiler.record_function(name) if self._trace else torch.cuda.nvtx.range(name)
 
     def _trace_path(self, prefix: str) -> Path:
-        if os.sep in prefix:
-            raise ValueError(f"profile_prefix={prefix!r} must be a file name, not a path")
+        """A name that would lose the trace is refused now, before anything is recorded."""
+        if os.sep in prefix or not _is_plain(prefix) or len(prefix.encode()) > _LONGEST_PREFIX:
+            raise ValueError(
+                f"profile_prefix={prefix[:80]!r} must be a file name of at most {_LONGEST_PREFIX} "
+                "bytes, without slashes, double quotes or control characters"
+            )
         folder = Path(self._config.torch_profiler_dir).expanduser().absolute()
+        if not _is_plain(str(folder)):
+            raise ConfigError(
+                f"profiler_config: torch cannot write a trace to {str(folder)!r}; choose a "
+                "torch_profiler_dir without backslashes, double quotes or control characters"
+            )
         folder.mkdir(parents=True, exist_ok=True)
         return folder / f"{prefix}.{os.getpid()}.{time.time_ns()}.pt.trace.json"
+
+
+def _is_plain(text: str) -> bool:
+    """torch copies a trace's path into its JSON unescaped."""
+    return not any(each in '"\\' or each < " " for each in text)

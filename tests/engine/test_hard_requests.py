@@ -166,10 +166,28 @@ def test_a_profile_counts_a_step_that_verifies_drafts_as_decodes(tiny_llama, tmp
 
 
 def test_a_trace_that_cannot_be_written_is_an_error_and_the_engine_goes_on(tiny_llama, tmp_path):
-    with start(tiny_llama, profiler_config={"torch_profiler_dir": tmp_path}) as llm:
-        llm.start_profile("long" * 80)
-        with pytest.raises(OSError, match=r"too long|could not be written"):
+    folder = tmp_path / "traces"
+    with start(tiny_llama, profiler_config={"torch_profiler_dir": folder}) as llm:
+        llm.start_profile()
+        folder.rmdir()
+        folder.touch()
+        with pytest.raises(OSError, match=r"Not a directory|could not be written"):
             llm.stop_profile()
+        folder.unlink()
         llm.start_profile()
         generate(llm, [random_ids(5)], 1)
         assert Path(llm.stop_profile()).is_file()
+
+
+def test_a_name_that_would_lose_the_trace_is_refused_before_recording(tiny_llama, tmp_path):
+    with start(tiny_llama, profiler_config={"torch_profiler_dir": tmp_path}) as llm:
+        for prefix in ("a/b", "a\nb", "a\0", 'a"b', "a\\b", "é" * 101):
+            with pytest.raises(ValueError, match="must be a file name"):
+                llm.start_profile(prefix)
+        llm.start_profile("é" * 100)
+        assert "traceEvents" in json.loads(Path(llm.stop_profile()).read_bytes())
+    with (
+        start(tiny_llama, profiler_config={"torch_profiler_dir": tmp_path / 'a"b'}) as llm,
+        pytest.raises(ConfigError, match="choose a torch_profiler_dir"),
+    ):
+        llm.start_profile()
