@@ -29,10 +29,10 @@ def check_size(hf_config: dict[str, Any], size: int, whole_experts: bool) -> Non
     if size not in sizes:
         widths = sorted({each.runs[0] for each in splits} - {shape.heads} or {shape.heads})
         raise ConfigError(
-            f"tensor_parallel_size={size} does not divide this model's {shape.heads} attention "
-            f"heads, {shape.kv_heads} KV heads and {' or '.join(map(str, widths))} MLP channels; "
-            f"the sizes that do are {', '.join(map(str, sizes))}. pipeline_parallel_size may be "
-            f"any number up to {shape.num_layers}"
+            f"tensor_parallel_size={size} does not divide all of this model's {shape.heads} "
+            f"attention heads, {shape.kv_heads} KV heads and {' or '.join(map(str, widths))} MLP "
+            f"channels; the sizes that do are {', '.join(map(str, sizes))}. "
+            f"pipeline_parallel_size may be any number up to {shape.num_layers}"
         )
 
 
