@@ -51,7 +51,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if self.key_file is None:
             return None
         try:
-            return Path(self.key_file).expanduser().read_text(encoding="utf-8-sig").strip()
+            return Path(self.key_file).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
             raise ConfigError(f"kv_transfer_config: cannot read key_file: {error}") from None
 

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_key(path: str) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig").strip()
+        return Path(path).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise argparse.ArgumentTypeError(f"cannot read the key: {error}") from None
 
