@@ -1,6 +1,7 @@
 """Cases with no model, whose step would hide a cost that grows too fast but starts small."""
 
 import contextlib
+import gc
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -41,19 +42,23 @@ def parts(scale: float) -> Group:
     def case(name: str, axis: str, usual: int, run: Callable[[int], object]) -> Case:
         return Case(name, axis, max(int(usual * scale), 1), run)
 
-    yield (
-        [
-            case("core", "prompts", 10_000, lambda n: _run_core(n, 16, 4)),
-            case("core", "prompt_length", 10_000, lambda n: _run_core(32, n, 4)),
-            case("core", "output_length", 3000, lambda n: _run_core(8, 16, n)),
-            case("core, aborts after a crash", "prompts", 5000, _abort_suspects),
-            case("core, trickle after a burst", "prompts", 10_000, _trickle),
-            case("parser, whitespace", "output_length", 3000, lambda n: _parse(["\n"] * n)),
-            case("parser, streamed calls", "output_length", 10_000, partial(_parse_calls, 4)),
-            case("parser, whole calls", "output_length", 10_000, partial(_parse_calls, 2**31)),
-        ],
-        {"alone": psutil.Process()},
-    )
+    cases = [
+        case("core", "prompts", 10_000, lambda n: _run_core(n, 16, 4)),
+        case("core", "prompt_length", 10_000, lambda n: _run_core(32, n, 4)),
+        case("core", "output_length", 3000, lambda n: _run_core(8, 16, n)),
+        case("core, aborts after a crash", "prompts", 5000, _abort_suspects),
+        case("core, trickle after a burst", "prompts", 10_000, _trickle),
+        case("parser, whitespace", "output_length", 3000, lambda n: _parse(["\n"] * n)),
+        case("parser, streamed calls", "output_length", 10_000, partial(_parse_calls, 4)),
+        case("parser, whole calls", "output_length", 10_000, partial(_parse_calls, 2**31)),
+    ]
+    # As a core and a frontend do. Only the larger run is long enough for full collections, so it
+    # alone would pay for walking this process's imports.
+    gc.freeze()
+    try:
+        yield cases, {"alone": psutil.Process()}
+    finally:
+        gc.unfreeze()
 
 
 @contextlib.contextmanager
